@@ -1,0 +1,152 @@
+"""The few operations that portable code needs beyond Python's operators.
+
+Code written against one of these namespaces, by convention `xp`, runs unchanged on torch tensors
+(never waiting for their device), on NumPy arrays, and on the Python ints of a single env.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+Array = Any
+"""A torch tensor, a NumPy array or a Python number, whichever `xp` works on."""
+
+Namespace = Any
+"""`Scalars`, `Numpy`, or an instance of `Torch`."""
+
+
+class Scalars:
+    """Python ints and bools that index NumPy arrays. A tenth of NumPy's cost per operation."""
+
+    maybe = bool
+    minimum = min
+    maximum = max
+    take = staticmethod(np.ndarray.item)
+    put = staticmethod(np.ndarray.__setitem__)
+
+    @staticmethod
+    def where(condition: bool, a: int, b: int) -> int:
+        return a if condition else b
+
+    @staticmethod
+    def differ(a: Array, b: Array, lead: tuple[int, ...]) -> bool:
+        return bool(a.tobytes() != b.tobytes())
+
+
+class Numpy:
+    """NumPy arrays."""
+
+    maybe = staticmethod(np.count_nonzero)
+    minimum = np.minimum
+    maximum = np.maximum
+    where = staticmethod(np.where)
+    concatenate = staticmethod(np.concatenate)
+    stack = staticmethod(np.stack)
+    broadcast_to = staticmethod(np.broadcast_to)
+    arange = staticmethod(np.arange)
+    take = staticmethod(np.ndarray.__getitem__)
+    put = staticmethod(np.ndarray.__setitem__)
+    put_max = staticmethod(np.maximum.at)
+
+    @staticmethod
+    def cast(x: Array, dtype: str) -> Array:
+        return x.astype(dtype, copy=False)
+
+    @staticmethod
+    def full(shape: tuple[int, ...], value: float, dtype: str) -> Array:
+        x = np.empty(shape, dtype)
+        x.fill(value)
+        return x
+
+    @staticmethod
+    def cumsum(x: Array) -> Array:
+        return np.add.accumulate(x, -1, np.int64)
+
+    @staticmethod
+    def cummax(x: Array) -> Array:
+        return np.maximum.accumulate(x, -1)
+
+    @staticmethod
+    def search(ends: Array, ranks: Array) -> Array:
+        """For each rank below `ends[-1]`, the index of the first end above it."""
+        if len(ranks) < 2048:
+            return ends.searchsorted(ranks, "right")
+        # Bisection mispredicts half of its branches. Look up where each rank's bucket begins, and
+        # bisect only for the few ranks that lie beyond an end inside their bucket.
+        bits = (int(ends[-1]) // len(ranks)).bit_length()
+        found = ends.searchsorted(np.arange(0, ends[-1], 1 << bits), "right")[ranks >> bits]
+        (short,) = (ends[found] <= ranks).nonzero()
+        found[short] = ends.searchsorted(ranks[short], "right")
+        return found
+
+    @staticmethod
+    def differ(a: Array, b: Array, lead: tuple[int, ...]) -> Array:
+        """Whether the rows of `a` and `b`, which follow the `lead` dimensions, differ in a bit."""
+        bits = f"i{a.itemsize}"
+        return (a.view(bits) != b.view(bits)).any(tuple(range(len(lead), a.ndim)))
+
+
+class Torch:
+    """Tensors on one device. No operation reads a value back."""
+
+    where = staticmethod(torch.where)
+    concatenate = staticmethod(torch.cat)
+    stack = staticmethod(torch.stack)
+    broadcast_to = staticmethod(torch.broadcast_to)
+    take = staticmethod(torch.Tensor.__getitem__)
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def arange(self, count: int) -> Array:
+        return torch.arange(count, device=self.device)
+
+    def full(self, shape: tuple[int, ...], value: float, dtype: str) -> Array:
+        return torch.full(shape, value, dtype=getattr(torch, dtype), device=self.device)
+
+    @staticmethod
+    def maybe(x: Array) -> bool:
+        """False only if it is certain that no element is set, which a device never lets on."""
+        return x is not False
+
+    @staticmethod
+    def minimum(a: Array, b: Array) -> Array:
+        return a.clamp(max=b)
+
+    @staticmethod
+    def maximum(a: Array, b: Array) -> Array:
+        return a.clamp(min=b)
+
+    @staticmethod
+    def put(target: Array, index: Array, value: Array) -> None:
+        if isinstance(value, torch.Tensor):
+            target[index] = value.to(target.dtype)
+        else:
+            target.index_fill_(0, index.reshape(-1), value)
+
+    @staticmethod
+    def put_max(target: Array, index: Array, value: Array) -> None:
+        target.scatter_reduce_(0, index, value, "amax")
+
+    @staticmethod
+    def cast(x: Array, dtype: str) -> Array:
+        return x.to(getattr(torch, dtype))
+
+    @staticmethod
+    def cumsum(x: Array) -> Array:
+        return x.cumsum(-1)
+
+    @staticmethod
+    def cummax(x: Array) -> Array:
+        return x.cummax(-1).values
+
+    @staticmethod
+    def search(ends: Array, ranks: Array) -> Array:
+        return torch.searchsorted(ends, ranks, right=True).clamp(max=len(ends) - 1)
+
+    @staticmethod
+    def differ(a: Array, b: Array, lead: tuple[int, ...]) -> Array:
+        bits = getattr(torch, f"int{8 * a.element_size()}")
+        unequal = a.view(bits) != b.view(bits)
+        return unequal.unsqueeze(-1).flatten(len(lead)).any(-1)

@@ -1,0 +1,34 @@
+"""Vectorized index-gather, written once for NumPy on the CPU and for torch elsewhere."""
+
+from collections import defaultdict
+
+from ...arrays import Array
+from ...device import Fault
+from ...errors import Key
+from ...forms import Form
+from ...reads import Recipe
+from ...storage import Storage
+from ..interface import Faults, Sampler
+from .gather import Recycler
+from .sample import PortableSampler
+from .words import Words
+from .write import PortableWriter
+
+
+class PortableBackend:
+    def __init__(self, storage: Storage, seed: int) -> None:
+        self.storage = storage
+        self._words = Words(storage.device, seed)
+        self._recyclers: dict[Key, Recycler] = defaultdict(Recycler)
+        self._writer = PortableWriter(storage)
+
+    def append(self, form: Form, values: list[Array], steps: int | None, fault: Fault) -> None:
+        self._writer.append(form, values, steps, fault)
+
+    def update(self, form: Form, values: list[Array], ids: Array, fault: Fault) -> None:
+        self._writer.update(form, values, ids, fault)
+
+    def sampler(self, recipe: Recipe, batch_size: int, faults: Faults) -> Sampler:
+        return PortableSampler(
+            self.storage, self._words, self._recyclers, recipe, batch_size, faults
+        )

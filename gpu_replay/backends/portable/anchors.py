@@ -1,0 +1,83 @@
+"""Which starts each env offers. `env` is an index or an array of them, and so are the results."""
+
+from typing import NamedTuple
+
+from ...arrays import Array, Namespace
+from ...episodes import FINISHED, FIRST, MASK, Queue
+from ...selectors import Anchors
+from ...storage import Storage
+
+
+class Offer(NamedTuple):
+    lower: Array
+    """The oldest position that a window may start at."""
+    upper: Array
+    """No window may reach this position; across episodes, none may start at it."""
+    lowest: Array
+    """The queue's number for the oldest valid start or, without a queue, its position."""
+    number: Array
+    """How many valid starts follow from there."""
+    fits: Array
+    """The oldest one is `lower`, although the queue may hold an earlier row of that episode."""
+
+
+def pushes_through(xp: Namespace, storage: Storage, queue: Queue, env: Array, pos: Array) -> Array:
+    """The env's pushes up to and including the live row `pos`."""
+    pushed = xp.take(queue.pushed, env)
+    return pushed - ((pushed - xp.take(queue.through, storage.slot(env, pos))) & MASK)
+
+
+def episode_end(xp: Namespace, storage: Storage, env: Array, pos: Array) -> Array:
+    """The position after the newest row in the episode of the live row `pos`."""
+    table = storage.table
+    following = xp.take(
+        table.entries, storage.slot(env, pushes_through(xp, storage, table, env, pos))
+    )
+    return xp.where(pos >= xp.take(storage.opened, env), xp.take(storage.head, env), following)
+
+
+def is_first(xp: Namespace, storage: Storage, env: Array, pos: Array) -> Array:
+    return (xp.take(storage.flags, storage.slot(env, pos)) & FIRST) != 0
+
+
+def is_finished(xp: Namespace, storage: Storage, env: Array) -> Array:
+    return (xp.take(storage.closed, env) & FINISHED) != 0
+
+
+def limits(xp: Namespace, storage: Storage, anchors: Anchors, env: Array) -> tuple[Array, Array]:
+    """`Offer.lower` and `Offer.upper`. Shifted reads may not pad for evicted or future rows."""
+    lower, upper = xp.take(storage.tail, env), xp.take(storage.head, env)
+    if anchors.behind:
+        safe = xp.minimum(lower + anchors.behind, episode_end(xp, storage, env, lower))
+        lower = xp.where(is_first(xp, storage, env, lower), lower, safe)
+    if anchors.ahead:
+        safe = xp.maximum(upper - anchors.ahead, xp.take(storage.opened, env))
+        upper = xp.where(is_finished(xp, storage, env), upper, safe)
+    if not anchors.inside:
+        upper = upper - (anchors.length - 1)
+    return lower, upper
+
+
+def offer(
+    xp: Namespace, storage: Storage, anchors: Anchors, queue: Queue | None, env: Array
+) -> Offer:
+    lower, upper = limits(xp, storage, anchors, env)
+    if queue is None:
+        return Offer(lower, upper, lower, xp.maximum(upper - lower, 0), True)
+    span = anchors.span
+    if anchors.padded:  # An open episode is in the queue already, but may not be padded.
+        opened = xp.take(storage.opened, env)
+        ready = is_finished(xp, storage, env) | (upper - opened >= span)
+        upper = xp.where(ready, upper, opened)
+    if anchors.padded or anchors.per_episode:
+        end = xp.minimum(episode_end(xp, storage, env, lower), upper)
+        fits = end - lower >= span
+        if anchors.padded:
+            fits = fits | is_first(xp, storage, env, lower)
+        front = xp.minimum(lower + span, end)
+        lowest = pushes_through(xp, storage, queue, env, front - 1) - fits * 1
+    else:  # Each window is pushed by its last row, so the episode's bounds do not matter.
+        front, fits = xp.minimum(lower + (span - 1), upper), False
+        lowest = pushes_through(xp, storage, queue, env, front - 1)
+    beyond = pushes_through(xp, storage, queue, env, upper - 1)
+    return Offer(lower, upper, lowest, (beyond - lowest) * (upper > lower), fits)

@@ -1,0 +1,81 @@
+"""Questions off the hot path, for both backends. All but `build_queue` wait for the device."""
+
+from typing import NamedTuple
+
+from ...episodes import FIRST, Queue, Rule
+from ...selectors import Anchors
+from ...storage import Storage
+from .anchors import offer
+from .record import Timeline, enqueue
+
+_CHUNK = 1 << 18
+
+
+class Totals(NamedTuple):
+    rows: int = 0
+    rows_added: int = 0
+    episodes: int = 0
+    """Those with a live row."""
+    episodes_added: int = 0
+    whole_episodes: int = 0
+
+
+class Longest(NamedTuple):
+    live: int
+    """The most live rows in any episode."""
+    whole: int
+    """The most rows in a whole, finished one."""
+
+
+def rows(storage: Storage) -> int:
+    return int((storage.head - storage.tail).sum())
+
+
+def count(storage: Storage, anchors: Anchors, queue: Queue | None) -> int:
+    """How many anchors, or for `PerEpisode` episodes, there are to draw from."""
+    xp = storage.device.xp
+    return int(offer(xp, storage, anchors, queue, xp.arange(storage.num_envs)).number.sum())
+
+
+def totals(storage: Storage) -> Totals:
+    return Totals(
+        rows(storage),
+        int(storage.head.sum()),
+        count(storage, Anchors(1, per_episode=True), storage.table),
+        int(storage.table.pushed.sum()),
+        count(storage, Anchors.episodes(1), storage.table),
+    )
+
+
+def longest(storage: Storage) -> Longest:
+    """Goes through the table's live episodes, not through the rows."""
+    xp, table = storage.device.xp, storage.table
+    envs = xp.arange(storage.num_envs)[:, None]
+    lengths = []
+    for anchors in (Anchors(1, per_episode=True), Anchors.episodes(1)):
+        lower, upper, lowest, number, _ = offer(xp, storage, anchors, table, envs)
+        rank = xp.arange(max(int(number.max()), 1))
+        start = xp.where(rank == 0, lower, table.entries[storage.slot(envs, lowest + rank)])
+        end = table.entries[storage.slot(envs, lowest + rank + 1)]
+        end = xp.where(rank == number - 1, upper, end)
+        lengths.append(int(((end - start) * (rank < number)).max()))
+    return Longest(*lengths)
+
+
+def build_queue(storage: Storage, rule: Rule) -> Queue:
+    """Index the live rows under a new rule, as if each env had begun at its oldest one."""
+    device = storage.device
+    xp, queue = device.xp, storage.new_queue(rule)
+    time = Timeline(xp)
+    env = xp.arange(storage.num_envs)[:, None]
+    head, tail = storage.head[env], storage.tail[env]
+    longest_ring = storage.size if device.remote else int((head - tail).max())
+    steps = max(_CHUNK // storage.num_envs, 1)
+    opened = tail
+    for start in range(0, longest_ring, steps):
+        pos = tail + (xp.arange(min(steps, longest_ring - start)) + start)
+        present = pos < head
+        slot = xp.where(present, storage.slot(env, pos), storage.spare)
+        opened = time.peak(xp.where((storage.flags[slot] & FIRST) != 0, pos, time.final(opened)))
+        enqueue(xp, time, storage, queue, env, pos, slot, pos - opened, present)
+    return queue

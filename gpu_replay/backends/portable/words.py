@@ -1,0 +1,68 @@
+"""Words of the random stream, and what is made of them."""
+
+import numpy as np
+import torch
+
+from ...arrays import Array, Namespace
+from ...device import Device
+from ..rng import GOLDEN, POSITIVE, mix, new_state
+
+_AHEAD = 1 << 14
+
+
+class Words:
+    def __init__(self, device: Device, seed: int) -> None:
+        self._device = device
+        self._state = device.view(new_state(device, seed))
+        self._start, self._block = 0, np.empty(0, np.int64)
+
+    def peek(self, count: int) -> Array:
+        """The next `count` words, as non-negative int64."""
+        if self._device.remote:
+            return self._hash(count)
+        # Hashing costs a dozen operations however few the words, so the host works ahead.
+        offset = self._state.item(1) - self._start
+        if not 0 <= offset <= len(self._block) - count:
+            self._start, self._block = self._state.item(1), self._hash(max(count, _AHEAD))
+            offset = 0
+        return self._block[offset : offset + count]
+
+    def advance(self, count: Array) -> None:
+        if self._device.remote:
+            self._state[1:].add_(count)
+        else:
+            self._state[1] = self._state.item(1) + count
+
+    def _hash(self, count: int) -> Array:
+        key, counter = self._state[:1], self._state[1:]
+        return mix((self._device.xp.arange(count) + counter) * GOLDEN + key) & POSITIVE
+
+
+def shuffled(xp: Namespace, count: int, total: Array, keys: Array) -> Array:
+    """The first `count` entries of a random permutation of `range(total)`.
+
+    This is the swap-or-not shuffle: each round pairs x with `key - x`, and a coin per pair swaps
+    them. It needs no retries, and no memory that grows with `total`.
+    """
+    x = xp.arange(count) % total
+    for key in keys[:, None]:
+        partner = (key % total - x) % total
+        x = xp.where(mix(key + xp.maximum(x, partner) * GOLDEN) < 0, partner, x)
+    return x
+
+
+class Noise:
+    """Uniform int16 values, all seeded by one word of the stream."""
+
+    def __init__(self, device: Device, seed: Array) -> None:
+        self._xp, self._seed, self._used = device.xp, seed, 0
+        self._generator = None if device.remote else np.random.SFC64(seed.item())
+
+    def draw(self, like: torch.Tensor) -> torch.Tensor:
+        count = -(-like.numel() // 4)
+        if self._generator is not None:  # A sixth of the time that `mix` would take.
+            words = torch.from_numpy(self._generator.random_raw(count).view(np.int64))
+        else:
+            words = mix((self._xp.arange(count) + self._used) * GOLDEN + self._seed)
+            self._used += count
+        return words.view(torch.int16)[: like.numel()].view(like.shape)

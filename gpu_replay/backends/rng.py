@@ -1,0 +1,42 @@
+"""The random stream: word `i` is splitmix64's hash of a key and `i`, so its state is a counter.
+
+A draw takes a word per anchor, a second one each for `PerEpisode`, and one to seed its noise.
+Without replacement, `ROUNDS` words key a shuffle in place of the anchors' words.
+"""
+
+import numpy as np
+import torch
+
+from ..arrays import Array
+from ..device import Device
+from ..reads import Recipe
+
+GOLDEN = 0x9E3779B97F4A7C15 - 2**64
+MIX_1 = 0xBF58476D1CE4E5B9 - 2**64
+MIX_2 = 0x94D049BB133111EB - 2**64
+POSITIVE = 2**63 - 1
+ROUNDS = 40
+
+
+def mix(x: Array) -> Array:
+    """splitmix64's finalizer on int64 arrays. The masks turn signed shifts into logical ones."""
+    x = (x ^ ((x >> 30) & (2**34 - 1))) * MIX_1
+    x = (x ^ ((x >> 27) & (2**37 - 1))) * MIX_2
+    return x ^ ((x >> 31) & (2**33 - 1))
+
+
+def words_used(recipe: Recipe, batch_size: int) -> int:
+    anchors = recipe.anchors
+    if anchors.given:
+        return 1
+    if not recipe.replace:
+        return ROUNDS + 1
+    return batch_size * (2 if anchors.per_episode and not anchors.whole else 1) + 1
+
+
+def new_state(device: Device, seed: int) -> torch.Tensor:
+    """The key and the counter."""
+    state = device.zeros((2,), torch.int64)
+    signed = (seed + 2**63) % 2**64 - 2**63
+    state[0].fill_(int(mix(np.array([signed], np.int64) + GOLDEN)[0]))
+    return state

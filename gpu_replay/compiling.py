@@ -1,0 +1,105 @@
+"""Sampling inside `torch.compile`: one custom op that the compiler does not look into."""
+
+import itertools
+import operator
+import weakref
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+
+from .errors import quote
+from .reads import Request
+from .sampling import Reader
+
+
+class Handle:
+    """Lets a compiled graph, which holds only tensors and constants, find its buffer."""
+
+    _numbers = itertools.count()
+
+    def __init__(self, reader: Reader) -> None:
+        self.reader = reader
+        self.name = f"buffer{next(self._numbers)}"
+        self.requests: dict[str, Request] = {}
+        self.token = reader.device.zeros((1,), torch.uint8)
+        """The op claims to change this, so no two draws are merged, dropped or swapped."""
+        _HANDLES[self.name] = self
+
+
+_HANDLES: "weakref.WeakValueDictionary[str, Handle]" = weakref.WeakValueDictionary()
+
+
+@torch.library.custom_op("gpu_replay::sample", mutates_args=("token", "out"))
+def sample_op(
+    token: torch.Tensor,
+    out: list[torch.Tensor],
+    ids: torch.Tensor | None,
+    name: str,
+    request: str,
+    batch_size: int,
+    gamma: float,
+) -> None:
+    handle = _HANDLES[name]
+    dense = [tensor.contiguous() for tensor in out]  # The compiler may pick other strides.
+    handle.reader.fill(handle.requests[request], batch_size, gamma if ids is None else ids, dense)
+    for tensor, result in zip(out, dense, strict=True):
+        if result is not tensor:
+            tensor.copy_(result)
+
+
+@sample_op.register_fake
+def _(*arguments: Any) -> None:
+    return None
+
+
+def _prepare(name: str, request: Request) -> tuple[Any, ...]:
+    """Runs for real while the caller is traced, so lasting state stays out of any graph's pool."""
+    handle = _HANDLES[name]
+    recipe = handle.reader.prepare(request)
+    handle.requests[repr(request)] = request
+    torch._dynamo.mark_static_address(handle.token)
+    return repr(request), recipe.shape(-1), tuple(map(tuple, recipe.outputs))
+
+
+# What torch.compiler.assume_constant_result does, without the second that importing Dynamo takes.
+_prepare._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def _constant(option: Any) -> Any:
+    """Pin an int that the compiler would otherwise keep symbolic."""
+    if isinstance(option, tuple):
+        return tuple([_constant(part) for part in option])
+    return (
+        operator.index(option)
+        if isinstance(option, int) and not isinstance(option, bool)
+        else option
+    )
+
+
+def sample(
+    handle: Handle, request: Request, batch_size: int, argument: Any, out: Any
+) -> TensorDict:
+    """The traced counterpart of `Reader.sample`."""
+    ticket, pattern, outputs = _prepare(handle.name, _constant(request))
+    shape = [batch_size if n == -1 else n for n in pattern]
+    device = handle.token.device
+    tensors = []
+    for key, row, dtype in outputs:
+        tensor = (
+            torch.empty((*shape, *row), dtype=dtype, device=device) if out is None else out[key]
+        )
+        if tensor.shape != (*shape, *row) or tensor.dtype != dtype or tensor.device != device:
+            raise ValueError(f"out[{quote(key)}]: expected what an earlier batch of this call has")
+        tensors.append(tensor)
+    if request[0] == "read":
+        sample_op(
+            handle.token, tensors, torch.as_tensor(argument), handle.name, ticket, batch_size, 0.0
+        )
+    else:
+        sample_op(handle.token, tensors, None, handle.name, ticket, batch_size, argument)
+    if out is None:
+        out = TensorDict({}, shape, device=device)
+        for (key, _, _), tensor in zip(outputs, tensors):  # noqa: B905
+            out[key] = tensor
+    return out

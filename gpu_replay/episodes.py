@@ -1,0 +1,72 @@
+"""The episode table and the start queues. Both are a `Queue`; they differ in their `Rule`."""
+
+from typing import NamedTuple
+
+import torch
+
+from .arrays import Array
+from .device import Device
+
+# The bits of a row's flags.
+FIRST, LAST, TERMINAL = 1, 2, 4
+
+# The bits of an env's `closed` cursor. With either, its next row starts an episode.
+FINISHED = 1
+"""The newest row is a last row."""
+BROKEN = 2
+"""The device refused a write, so a row is missing after the newest one."""
+
+MASK = 2**31 - 1
+NEVER = 2**62
+
+
+class Rule(NamedTuple):
+    """Which rows push a start, by their age: the number of earlier rows in their episode."""
+
+    at: int
+    """A row of exactly this age pushes,"""
+    onward: int
+    """and so does one at least this old."""
+    reach: int
+    """The start lies this many rows back, or at the episode's first row if that is nearer."""
+
+    def pushes(self, age: Array) -> Array:
+        if self.onward == NEVER:
+            return age == self.at
+        if self.onward == self.at + 1:
+            return age >= self.at
+        return (age == self.at) | (age >= self.onward)
+
+
+TABLE = Rule(0, NEVER, 0)
+"""Every episode pushes its first row."""
+
+
+class Queue:
+    """Per env, a ring of start positions in time order, and per row a count of pushes so far.
+
+    Nothing is ever popped: the count at the oldest usable row says where the live starts begin.
+    A row pushes at most once, so a ring as long as the env's cannot overflow.
+    """
+
+    ROW_BYTES = 12
+
+    def __init__(self, device: Device, rule: Rule, num_envs: int, size: int) -> None:
+        self.rule = rule
+        self.captured = False
+        """A CUDA graph reads this queue, so it must stay."""
+        self.used = 0
+        slots = num_envs * size + 1
+        entries = device.zeros((slots,), torch.int64)
+        through = device.zeros((slots,), torch.int32)
+        # Kernels read the rule from memory, so that one compiled kernel serves every length.
+        header = device.zeros((len(rule) + num_envs,), torch.int64)
+        for i, number in enumerate(rule):
+            header[i].fill_(number)
+        self.tensors = (entries, through, header)
+        self.entries = device.view(entries)
+        """Push number n of an env, counted from 0, is in its slot `n % size`."""
+        self.through = device.view(through)
+        """Per slot, the env's pushes up to and including that row, `& MASK`."""
+        self.pushed = device.view(header)[len(rule) :]
+        """Per env, all its pushes."""

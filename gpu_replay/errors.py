@@ -1,0 +1,39 @@
+"""The exception of an empty draw, and the wording that error messages share."""
+
+import operator
+from typing import Any
+
+Key = tuple[str, ...]
+
+LIMIT = 2**31 - 1
+"""The largest ring, window length or shift: row counts are stored in 31 bits."""
+
+
+class NotEnoughData(RuntimeError):
+    """The buffer holds nothing that the requested sample could return."""
+
+
+def quote(key: Key) -> str:
+    """A key as the caller would write it."""
+    return repr(key[0] if len(key) == 1 else key)
+
+
+def human(nbytes: float) -> str:
+    """A byte count in decimal units."""
+    for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if nbytes >= scale:
+            return f"{nbytes / scale:.1f} {unit}"
+    return f"{nbytes:.0f} B"
+
+
+def integer(name: str, value: Any, low: int = 1, high: int = LIMIT) -> int:
+    """`value` as an int, or a ValueError unless it is a whole number in [low, high]."""
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    try:
+        number = operator.index(value)
+    except TypeError:
+        number = None
+    if number is None or isinstance(value, bool) or not low <= number <= high:
+        raise ValueError(f"{name}: expected a whole number from {low} to {high}, got {value!r}")
+    return number

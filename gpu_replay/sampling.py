@@ -1,0 +1,194 @@
+"""Runs a sampling request: plans it once, keeps its queue, and turns failures into errors."""
+
+import itertools
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from tensordict import TensorDict
+from torch.autograd.graph import increment_version
+
+from . import reads
+from .backends import Backend, Faults, Sampler
+from .backends.portable import survey
+from .batches import Batch
+from .device import Fault
+from .episodes import Queue
+from .errors import NotEnoughData, integer
+from .reads import Recipe, Request
+from .schema import accept_ids
+from .selectors import Anchors
+from .storage import Storage
+from .writing import Writer
+
+MAX_PLANS = 256
+
+_LATE = "an earlier call failed on the device, and its batch has `valid` false and NaN in it: "
+
+
+def _shortage(storage: Storage, anchors: Anchors, late: bool) -> NotEnoughData:
+    if anchors.whole:
+        what = "too few whole, finished episodes to fill the batch"
+    else:
+        what = f"no valid window of {anchors.length} rows"
+        what += " inside an episode" if anchors.inside else ""
+        what += " with the rows that its shifts read" if anchors.behind or anchors.ahead else ""
+    if late:
+        return NotEnoughData(_LATE + what)
+    facts, longest = survey.totals(storage), survey.longest(storage).live
+    return NotEnoughData(
+        f"{what}: the buffer holds {facts.rows} rows and {facts.whole_episodes} whole, finished "
+        f"episodes, and its longest episode has {longest} live rows"
+    )
+
+
+def _misfit(storage: Storage, anchors: Anchors, late: bool) -> ValueError:
+    if anchors.whole:
+        what = f"an episode is longer than max_length={anchors.length}, and none is ever cut"
+        what += "" if late else f": the longest has {survey.longest(storage).whole} rows"
+    else:
+        end = "its episode's end or " if anchors.inside and not anchors.padded else ""
+        what = (
+            f"read: no window of {anchors.length} rows starts at one of the ids. It is padding, "
+            f"or needs an evicted row, or runs past {end}the newest row"
+        )
+    return ValueError(_LATE + what if late else what)
+
+
+class Kind:
+    """What the calls with the same anchors share."""
+
+    def __init__(self, storage: Storage, anchors: Anchors) -> None:
+        errors = (partial(error, storage, anchors) for error in (_shortage, _misfit))
+        self.faults = Faults(*(Fault(storage.device, error) for error in errors))
+        self.proven = not storage.device.readable
+        """A call has succeeded, so later ones do not wait for the device."""
+
+    def poll(self, late: bool = True) -> None:
+        self.faults.empty.poll(late)
+        self.faults.misfit.poll(late)
+
+
+class Plan(NamedTuple):
+    recipe: Recipe
+    batch_size: int
+    kind: Kind
+    batch: Batch
+    run: Sampler
+
+
+class Reader:
+    """The sampling side of a buffer."""
+
+    def __init__(self, writer: Writer) -> None:
+        self.device = writer.device
+        self.kinds: dict[Anchors, Kind] = {}
+        self._writer = writer
+        self._plans: dict[tuple[Request, int], Plan] = {}
+        self._clock = itertools.count(1)
+
+    def sample(self, request: Request, batch_size: int, argument: Any, out: Any) -> TensorDict:
+        """`argument` is the one option that may change freely: gamma, or the ids to read."""
+        with self.device:
+            plan = self._plan(request, batch_size)
+            if out is None:
+                return plan.batch.wrap(self._run(plan, argument, None))
+            tensors = plan.batch.unwrap(out)
+            self._run(plan, argument, tensors)
+            for tensor in tensors:  # Lets autograd notice if it still needed the old batch.
+                if not tensor.is_inference():
+                    increment_version(tensor)
+            return out
+
+    def fill(
+        self, request: Request, batch_size: int, argument: Any, out: list[torch.Tensor]
+    ) -> None:
+        """`sample` into tensors that are known to be right."""
+        with self.device:
+            self._run(self._plan(request, batch_size), argument, out)
+
+    def prepare(self, request: Request) -> Recipe:
+        """Allocate all the lasting state that `request` needs."""
+        with self.device:
+            recipe = self._recipe(request)[1]
+            self._kind(recipe.anchors)
+            self._queue(recipe.anchors)
+            return recipe
+
+    def can_sample(self, request: Request) -> bool:
+        with self.device:
+            try:
+                backend, recipe = self._recipe(request)
+            except NotEnoughData:
+                return False
+            return self._offered(backend.storage, recipe.anchors) > 0
+
+    def _recipe(self, request: Request) -> tuple[Backend, Recipe]:
+        backend = self._writer.backend
+        recipe = reads.build(backend.storage.columns if backend else None, request)
+        if backend is None:
+            raise NotEnoughData("the buffer is empty: its longest episode has 0 rows")
+        return backend, recipe
+
+    def _plan(self, request: Request, batch_size: int) -> Plan:
+        try:
+            return self._plans[request, batch_size]
+        except (KeyError, TypeError):  # Options that cannot be hashed get their error below.
+            pass
+        batch_size = integer("batch_size", batch_size)
+        backend, recipe = self._recipe(request)
+        kind = self._kind(recipe.anchors)
+        batch = Batch(recipe.outputs, recipe.shape(batch_size), self.device.torch)
+        run = backend.sampler(recipe, batch_size, kind.faults)
+        if len(self._plans) >= MAX_PLANS:
+            self._plans.clear()
+        plan = self._plans[request, batch_size] = Plan(recipe, batch_size, kind, batch, run)
+        return plan
+
+    def _kind(self, anchors: Anchors) -> Kind:
+        if anchors not in self.kinds:
+            self.device.forbid_capture("the first sample of a kind")
+            self.kinds[anchors] = Kind(self._storage, anchors)
+        return self.kinds[anchors]
+
+    @property
+    def _storage(self) -> Storage:
+        assert self._writer.backend is not None
+        return self._writer.backend.storage
+
+    def _queue(self, anchors: Anchors) -> Queue | None:
+        rule = anchors.rule
+        if rule is None:
+            return None
+        storage = self._storage
+        queue = storage.queues.get(rule)
+        if queue is None:
+            self.device.forbid_capture("indexing a new window length")
+            queue = storage.queues[rule] = survey.build_queue(storage, rule)
+        queue.used = next(self._clock)
+        if self.device.capturing:
+            queue.captured = True
+        return queue
+
+    def _offered(self, storage: Storage, anchors: Anchors) -> int:
+        return survey.count(storage, anchors, self._queue(anchors))
+
+    def _run(self, plan: Plan, argument: Any, out: list[torch.Tensor] | None) -> list[torch.Tensor]:
+        recipe, batch_size, kind, _, run = plan
+        anchors, device = recipe.anchors, self.device
+        kind.poll()
+        if anchors.given:
+            argument = accept_ids(argument, device.torch if device.remote else None)
+        if kind.proven:
+            return run(self._queue(anchors), argument, out)
+        device.forbid_capture("the first sample of a kind")
+        storage = self._storage
+        if not anchors.given and self._offered(storage, anchors) < recipe.needed(batch_size):
+            raise _shortage(storage, anchors, late=False)
+        if anchors.whole and survey.longest(storage).whole > anchors.length:
+            raise _misfit(storage, anchors, late=False)
+        tensors = run(self._queue(anchors), argument, out)
+        device.wait()
+        kind.poll(late=False)
+        kind.proven = True
+        return tensors

@@ -1,0 +1,96 @@
+"""Everything that a buffer keeps on its device: a ring per env, its cursors and its queues.
+
+An env's rows have positions that only grow; those from `tail` up to `head` are live. Position `p`
+of env `e` has the id `p * num_envs + e` and lies in slot `e * size + p % size` of every per-row
+array. One spare slot at the end takes the writes that vectorized code cannot skip.
+"""
+
+from collections.abc import Sequence
+
+import torch
+
+from .arrays import Array
+from .device import Device
+from .episodes import BROKEN, TABLE, Queue, Rule
+from .errors import Key, human, quote
+from .schema import Field
+
+MAX_QUEUES = 4
+
+
+class Column:
+    """The stored rows of one field."""
+
+    def __init__(self, device: Device, field: Field, slots: int) -> None:
+        self.field = field
+        self.tensor = device.zeros((slots, *field.shape), field.stored)
+        self.array = device.view(self.tensor)
+
+
+class Storage:
+    """Use `allocate` to make one."""
+
+    ROW_BYTES = 1 + 4 + Queue.ROW_BYTES
+    """Flags, claims and the episode table."""
+
+    def __init__(self, device: Device, fields: Sequence[Field], num_envs: int, size: int) -> None:
+        self.device, self.num_envs, self.size = device, num_envs, size
+        self.spare = num_envs * size
+        self.columns: dict[Key, Column] = {f.key: Column(device, f, self.spare + 1) for f in fields}
+        self.cursors_tensor = device.zeros((4, num_envs), torch.int64)
+        self.cursors_tensor[3].fill_(BROKEN)  # An env's first row starts an episode.
+        self.head, self.tail, self.opened, self.closed = device.view(self.cursors_tensor)
+        """`opened` is the position of the newest episode's first row."""
+        self.flags_tensor = device.zeros((self.spare + 1,), torch.uint8)
+        self.flags = device.view(self.flags_tensor)
+        self.claims_tensor = device.zeros((self.spare + 1,), torch.int32)
+        self.claims = device.view(self.claims_tensor)
+        """Zero between calls. An update finds the last of duplicate ids here."""
+        self.table = Queue(device, TABLE, num_envs, size)
+        self.queues: dict[Rule, Queue] = {TABLE: self.table}
+        self.appends_captured = False
+        """A CUDA graph appends rows, and feeds only the queues that it was captured with."""
+
+    @classmethod
+    def allocate(
+        cls, device: Device, fields: Sequence[Field], num_envs: int, size: int
+    ) -> "Storage":
+        """Raises MemoryError, with nothing left allocated, if the device has no room."""
+        rows = num_envs * size
+        needs = {quote(field.key): rows * field.row_bytes for field in fields}
+        needs["bookkeeping"] = rows * cls.ROW_BYTES
+        total = sum(needs.values())
+        if total <= device.room():
+            try:
+                return cls(device, fields, num_envs, size)
+            except (MemoryError, torch.cuda.OutOfMemoryError):
+                pass  # Leaving the handler drops the traceback, and the tensors that it holds.
+        if device.cuda:
+            torch.cuda.empty_cache()
+        parts = ", ".join(f"{name} {human(n)} ({n} bytes)" for name, n in needs.items())
+        raise MemoryError(
+            f"{rows} rows need {human(total)}, more than {device.torch} has room for: {parts}. "
+            "Lower the capacity, store images in a byte per value with codecs={key: Quantize()}, "
+            "write narrower dtypes" + (", or pass device='cpu'" if device.cuda else "")
+        )
+
+    def slot(self, env: Array, pos: Array) -> Array:
+        return pos % self.size if self.num_envs == 1 else env * self.size + pos % self.size
+
+    def new_queue(self, rule: Rule) -> Queue:
+        """An empty queue, not yet in `queues`, for which the least recently used makes room."""
+        if self.appends_captured:
+            raise RuntimeError(
+                "a write is captured in a CUDA graph, whose replays would not index this new window "
+                "length or selector: sample once with each of them before capture"
+            )
+        loose = [q for q in self.queues.values() if q is not self.table and not q.captured]
+        if len(loose) >= MAX_QUEUES:
+            stale = min(loose, key=lambda queue: queue.used)
+            self.device.retire(*self.queues.pop(stale.rule).tensors)
+        return Queue(self.device, rule, self.num_envs, self.size)
+
+    def bookkeeping_bytes(self) -> int:
+        tensors = [self.cursors_tensor, self.flags_tensor, self.claims_tensor]
+        tensors += [tensor for queue in self.queues.values() for tensor in queue.tensors]
+        return sum(tensor.nbytes for tensor in tensors)
