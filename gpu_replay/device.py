@@ -130,7 +130,7 @@ class Device:
         memory = staged.numpy()
         for i, start in starts.items():
             np.ndarray(values[i].shape, values[i].dtype, memory, start)[...] = values[i]
-        packed = staged.to(self.torch, non_blocking=self.cuda)
+        packed = staged.to(self.torch, non_blocking=True)
         typed = {dtype: packed.view(dtype) for dtype in {types[i] for i in starts}}
         tensors = list(values)
         for i, start in starts.items():

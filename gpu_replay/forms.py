@@ -2,7 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
+
+import torch
 
 from .errors import Key, quote
 from .schema import Field, Flag, Role
@@ -60,6 +63,11 @@ class Form:
     mask: int | None = None
     episode: bool = False
     """The steps are one whole episode, for the env that has had the fewest rows."""
+
+    @cached_property
+    def types(self) -> list[torch.dtype]:
+        """The dtype of each value as host input arrives, and of an update's ids after them."""
+        return [*(spec.stored for spec in self.inputs), torch.int64]
 
 
 class Layout(NamedTuple):

@@ -67,6 +67,10 @@ class Recipe:
         fields = [(read.key, read.column.field) for read in self.sums + self.reads]
         return marks + tuple(Output(key, field.shape, field.dtype) for key, field in fields)
 
+    @cached_property
+    def noisy(self) -> bool:
+        return any(c.field.codec and c.field.codec.noise for _, c, _ in self.reads)
+
     def shape(self, batch_size: int) -> Shape:
         if self.n_step:
             return (batch_size,)

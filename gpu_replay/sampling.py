@@ -179,16 +179,20 @@ class Reader:
         kind.poll()
         if anchors.given:
             argument = accept_ids(argument, device.torch if device.remote else None)
-        if kind.proven:
-            return run(self._queue(anchors), argument, out)
-        device.forbid_capture("the first sample of a kind")
-        storage = self._storage
+        if not kind.proven:
+            self._prove(recipe, batch_size)
+        tensors = run(self._queue(anchors), argument, out)
+        if not (kind.proven and device.remote):
+            device.wait()
+            kind.poll(late=False)
+            kind.proven = True
+        return tensors
+
+    def _prove(self, recipe: Recipe, batch_size: int) -> None:
+        """Until a kind first succeeds, wait for the device and fail before anything is written."""
+        storage, anchors = self._storage, recipe.anchors
+        self.device.forbid_capture("the first sample of a kind")
         if not anchors.given and self._offered(storage, anchors) < recipe.needed(batch_size):
             raise _shortage(storage, anchors, late=False)
         if anchors.whole and survey.longest(storage).whole > anchors.length:
             raise _misfit(storage, anchors, late=False)
-        tensors = run(self._queue(anchors), argument, out)
-        device.wait()
-        kind.poll(late=False)
-        kind.proven = True
-        return tensors

@@ -1,7 +1,8 @@
 """The random stream: word `i` is splitmix64's hash of a key and `i`, so its state is a counter.
 
 A draw takes a word per anchor, a second one each for `PerEpisode`, and one to seed its noise.
-Without replacement, `ROUNDS` words key a shuffle in place of the anchors' words.
+Without replacement, `ROUNDS` words key a shuffle in place of the anchors' words. A `read` takes
+none, unless it needs noise.
 """
 
 import numpy as np
@@ -28,7 +29,7 @@ def mix(x: Array) -> Array:
 def words_used(recipe: Recipe, batch_size: int) -> int:
     anchors = recipe.anchors
     if anchors.given:
-        return 1
+        return int(recipe.noisy)
     if not recipe.replace:
         return ROUNDS + 1
     return batch_size * (2 if anchors.per_episode and not anchors.whole else 1) + 1

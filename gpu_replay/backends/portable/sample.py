@@ -46,8 +46,6 @@ class PortableSampler:
             (Gather(self.device, column, self.shape, recyclers[key]), view)
             for key, column, view in recipe.reads
         ]
-        codecs = [read.column.field.codec for read in recipe.reads]
-        self.noisy = any(codec and codec.noise for codec in codecs)
 
     def __call__(
         self, queue: Queue | None, argument: Any, out: list[torch.Tensor] | None
@@ -58,7 +56,7 @@ class PortableSampler:
             marks, views = self._transitions(drawn, argument)
         else:
             marks, views = self._windows(drawn)
-        noise = Noise(self.device, words[-1:]) if self.noisy else None
+        noise = Noise(self.device, words[-1:]) if self.recipe.noisy else None
         if out is None:
             tensors = marks if self.device.remote else list(map(torch.from_numpy, marks))
             return tensors + [gather(views[view], noise, None) for gather, view in self.gathers]
@@ -80,8 +78,8 @@ class PortableSampler:
             if anchors.padded:
                 fits = fits | (pos < storage.opened[env]) | is_finished(xp, storage, env)
             ok = ok & fits
-        self.faults.misfit.report(~ok.all())
         self.words.advance(self.used)
+        self.faults.misfit.report(~ok.all())
         return Drawn(env, pos, ok if self.device.remote else None)
 
     def _draw(self, queue: Queue | None, words: Array) -> Drawn:

@@ -145,7 +145,7 @@ class PortableWriter:
         """
         xp, inputs = self.device.xp, form.inputs
         judged = [isinstance(value, torch.Tensor) for value in values]
-        values = list(self.device.upload(values, [*(x.stored for x in inputs), torch.int64]))
+        values = list(self.device.upload(values, form.types))
         keep = values[-1] >= 0 if len(values) > len(inputs) else None
         if form.mask is not None:
             keep = values[form.mask] != 0

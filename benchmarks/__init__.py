@@ -1,0 +1,1 @@
+"""Benchmarks of gpu_replay beside its peers."""

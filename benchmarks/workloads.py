@@ -1,0 +1,76 @@
+"""The workloads: full buffers, and a cycle of one add for all envs and then one sample."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from gpu_replay import Quantize
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    envs: int
+    rows: int
+    obs: tuple[int, ...]
+    action: int
+    episode: int
+    """Transitions per episode."""
+    batch: int
+    length: int | None = None
+    """Rows per window. None samples transitions."""
+    cross_episodes: bool = False
+    time_major: bool = False
+    codec: Quantize | None = None
+    gpu_rows: int | None = field(default=None, kw_only=True)
+
+    def capacity(self, device: str) -> int:
+        rows = self.gpu_rows if device == "cuda" and self.gpu_rows else self.rows
+        return rows // self.envs * self.envs
+
+    def steps(self, start: int, count: int) -> dict[str, np.ndarray]:
+        """Rows `start` to `start + count` of every env, as `[envs, count, ...]`.
+
+        Column 0 of `action` is the row's number in its env and column 1 the env's, so that a
+        batch can be checked. Envs end their episodes at different times.
+        """
+        rng = np.random.default_rng(start)
+        lead = (self.envs, count)
+        env, row = np.indices(lead)
+        row += start
+        if self.codec:
+            obs = np.frombuffer(rng.bytes(np.prod(lead + self.obs)), np.uint8).copy()
+        else:
+            obs = rng.random(lead + self.obs, np.float32)
+        action = rng.random((*lead, self.action), np.float32)
+        action[..., 0], action[..., 1] = row, env
+        return {
+            "obs": obs.reshape(lead + self.obs),
+            "action": action,
+            "reward": rng.random(lead, np.float32),
+            "is_last": self.is_last(env, row),
+        }
+
+    def is_last(self, env, row):
+        return (row + 31 * env) % (self.episode + 1) == self.episode
+
+
+_DREAMER = {"batch": 16, "length": 64, "cross_episodes": True}
+
+WORKLOADS = {
+    workload.name: workload
+    for workload in (
+        Workload(
+            "dreamer", 16, 200_000, (64, 64, 3), 6, 500, **_DREAMER,
+            codec=Quantize(-0.5, 0.5), gpu_rows=1_000_000,
+        ),
+        Workload(
+            "planet", 1, 100_000, (3, 64, 64), 6, 500, 50, 50, cross_episodes=True, time_major=True,
+            codec=Quantize(-0.5, 0.5, bits=5, noise=True), gpu_rows=1_000_000,
+        ),
+        Workload("dreamer-state", 16, 1_000_000, (24,), 6, 500, **_DREAMER),
+        Workload("tdmpc", 1, 1_000_000, (67,), 21, 500, 256, 4),
+        Workload("sac", 1, 1_000_000, (17,), 6, 1000, 256),
+        Workload("massive", 4096, 2_000_000, (48,), 12, 200, 32_768),
+    )
+}  # fmt: skip

@@ -1,0 +1,54 @@
+"""Fused Triton kernels, one to a file: the default on CUDA."""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+
+from ...arrays import Array
+from ...device import Device, Fault
+from ...forms import Form
+from ...reads import Recipe
+from ...storage import Storage
+from ..interface import Faults, Sampler
+from ..rng import new_state
+from .launch import Launch
+from .sample import TritonSampler
+from .write import TritonWriter
+
+OLDEST = (3, 6)
+
+
+@triton.jit
+def _nothing(io: tl.tuple) -> None:
+    tl.store(io[0], 0)
+
+
+def probe(device: Device) -> None:
+    """Raise unless Triton can build and launch a kernel for `device`."""
+    if tuple(map(int, triton.__version__.split(".")[:2])) < OLDEST:
+        raise RuntimeError(f"it needs Triton {OLDEST[0]}.{OLDEST[1]}, got {triton.__version__}")
+    interpreted = not isinstance(_nothing, triton.JITFunction)
+    if device.readable and not device.cuda and not interpreted:
+        raise RuntimeError("off CUDA it needs TRITON_INTERPRET=1, set before Triton is imported")
+    Launch(device, _nothing, 1)((device.zeros((1,), torch.int32),))
+
+
+class TritonBackend:
+    def __init__(self, storage: Storage, seed: int) -> None:
+        self.storage = storage
+        self._state = new_state(storage.device, seed)
+        self._writer = TritonWriter(storage)
+
+    def append(self, form: Form, values: list[Array], steps: int | None, fault: Fault) -> None:
+        self._writer.write(form, values, steps, fault)
+
+    def update(self, form: Form, values: list[Array], ids: Array, fault: Fault) -> None:
+        values = [*values, ids]
+        if ids.ndim > 2:
+            values = [v.reshape(math.prod(ids.shape), *v.shape[ids.ndim :]) for v in values]
+        self._writer.write(form, values, None, fault)
+
+    def sampler(self, recipe: Recipe, batch_size: int, faults: Faults) -> Sampler:
+        return TritonSampler(self.storage, self._state, recipe, batch_size, faults)

@@ -1,0 +1,52 @@
+"""Launching a kernel at a fraction of the host time that `kernel[grid](...)` takes."""
+
+from functools import reduce
+from operator import or_
+from typing import Any
+
+import torch
+
+from ...device import ALIGNMENT, Device
+
+WARPS = 4
+THREADS = 32 * WARPS
+
+_address = torch.Tensor.data_ptr
+
+
+def _addresses(argument: Any) -> Any:
+    if isinstance(argument, tuple):
+        return tuple(map(_addresses, argument))
+    return argument.data_ptr() if isinstance(argument, torch.Tensor) else argument
+
+
+class Launch:
+    """A kernel with its grid, and all arguments but the leading ones that change between calls.
+
+    The first argument is a tuple of tensors, whose dtypes never change. Any other changing
+    argument must be marked `do_not_specialize`. That leaves alignment as the only thing that can
+    call for another compiled variant.
+    """
+
+    def __init__(self, device: Device, kernel: Any, programs: int, *fixed: Any) -> None:
+        self._device, self._kernel, self._grid = device, kernel, (max(programs, 1), 1, 1)
+        self._fixed = fixed
+        # Given an address, the launcher does not ask the driver about each pointer.
+        self._fixed_addresses = _addresses(fixed)
+        self._runners: dict[tuple[int, ...], Any] = {}
+
+    def __call__(self, tensors: tuple[torch.Tensor, ...], *changing: Any) -> None:
+        addresses = tuple(map(_address, tensors))
+        variant: tuple[int, ...] = ()
+        if reduce(or_, addresses) % ALIGNMENT:
+            variant = tuple([not address % ALIGNMENT for address in addresses])
+        runner = self._runners.get(variant)
+        if runner is not None:
+            runner(addresses, *changing, *self._fixed_addresses, stream=self._device.stream)
+            return
+        # Without fused multiply-adds, floats get the bits that the portable backend gives them.
+        compiled = self._kernel[self._grid](
+            tensors, *changing, *self._fixed, num_warps=WARPS, enable_fp_fusion=False
+        )
+        if compiled is not None:  # The interpreter compiles nothing.
+            self._runners[variant] = compiled[self._grid]

@@ -1,0 +1,173 @@
+"""What the kernels are specialized on. Sizes and lengths stay out, so they cause no recompiling."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from ...codecs import Quantize
+from ...device import ALIGNMENT
+from ...schema import Field
+from .launch import THREADS
+
+
+def power_of_two(n: int) -> int:
+    """The smallest one that is at least `n`."""
+    return 1 << max(n - 1, 0).bit_length()
+
+
+def blocks(n: int, size: int) -> int:
+    return -(-n // size)
+
+
+@dataclass(frozen=True)
+class Tile:
+    """The rows and columns that one program moves, of rows with `width` elements."""
+
+    width: int
+    rows: int
+    columns: int
+    across: int
+    """Programs side by side in a row."""
+
+    @classmethod
+    def of(cls, width: int, narrow: int, wide: int, dense: bool = True) -> "Tile":
+        """`narrow` and `wide` are the smaller and the larger element size of the two sides."""
+        vector = math.gcd(width, ALIGNMENT // narrow) if dense else 1
+        # A thread gets about 32 bytes of the wide side, as at least one vector and at most four.
+        per_thread = min(max(32 // wide, vector), 4 * vector)
+        elements = THREADS * per_thread
+        columns = min(power_of_two(width), elements)
+        rows = min(elements // columns, 2 * THREADS)
+        return cls(width, rows, columns, blocks(width, columns))
+
+    def programs(self, rows: int) -> int:
+        return blocks(rows, self.rows) * self.across
+
+
+@dataclass(frozen=True)
+class Codec:
+    """A `Quantize` as plain numbers. `bits` is 0 for a field without one."""
+
+    bits: int = 0
+    noise: bool = False
+    step: float = 0.0
+    origin: float = 0.0
+    gain: float = 0.0
+    bias: float = 0.0
+    low: float = 0.0
+    high: float = 0.0
+
+    @classmethod
+    def of(cls, codec: Quantize | None) -> "Codec":
+        if codec is None:
+            return cls()
+        numbers = (codec.step, codec.origin, codec.gain, codec.bias, *codec.bounds)
+        return cls(codec.bits, bool(codec.noise), *numbers)
+
+
+@dataclass(frozen=True)
+class Source:
+    """An input tensor: its place in `io`, and where each element of a row lies."""
+
+    index: int
+    dims: tuple[tuple[int, int, int], ...]
+    """Element `i` lies at the sum of `i // inner % size * stride` over these triples."""
+    dense: bool
+    codec: Codec
+    """What is still to be applied to it."""
+
+    @classmethod
+    def of(cls, index: int, tensor: torch.Tensor, rank: int, codec: Quantize | None) -> "Source":
+        """`rank` counts the leading dimensions, whose strides are run-time arguments."""
+        dims: list[tuple[int, int, int]] = []
+        inner = 1
+        for size, stride in zip(
+            tensor.shape[rank:][::-1], tensor.stride()[rank:][::-1], strict=True
+        ):
+            if size > 1 and dims and stride == dims[-1][1] * dims[-1][2]:
+                dims[-1] = (dims[-1][0], dims[-1][1] * size, dims[-1][2])
+            elif size > 1:
+                dims.append((inner, size, stride))
+            inner *= size
+        dense = dims in ([], [(1, inner, 1)])
+        return cls(index, () if dense else tuple(dims), dense, Codec.of(codec))
+
+
+@dataclass(frozen=True)
+class Flags:
+    """The places in `io` of a write's flags and mask; -1 for one that it lacks."""
+
+    first: int = -1
+    last: int = -1
+    terminal: int = -1
+    mask: int = -1
+    ids: int = -1
+    """An update's ids, which act as its mask where they are negative."""
+
+
+@dataclass(frozen=True)
+class Check:
+    """A source whose values the device must judge: against its codec's range, or else as a flag."""
+
+    source: Source
+    tile: Tile
+    lacks: int
+    """Steps fewer than the write has."""
+    only_at: int
+    """A flag of a whole episode may be true only in its first (0) or its last (1) row; else -1."""
+
+
+@dataclass(frozen=True)
+class Pair:
+    """An observation of a transition."""
+
+    before: Source
+    after: Source
+    width: int
+    columns: int
+
+
+@dataclass(frozen=True)
+class Store:
+    """A `forms.Put`. Without a source, the source's index is -1."""
+
+    source: Source
+    tile: Tile
+    target: int
+    front: int
+    back: int
+    blank: int
+
+
+@dataclass(frozen=True)
+class Load:
+    """A `reads.Read`."""
+
+    view: int
+    tile: Tile
+    codec: Codec
+
+    @classmethod
+    def of(cls, view: int, field: Field) -> "Load":
+        tile = Tile.of(field.width, field.stored.itemsize, field.dtype.itemsize)
+        return cls(view, tile, Codec.of(field.codec))
+
+
+@dataclass(frozen=True)
+class Draw:
+    """`selectors.Anchors` without its length, and how the envs are searched."""
+
+    inside: bool
+    padded: bool
+    behind: int
+    ahead: int
+    per_episode: bool
+    whole: bool
+    given: bool
+    queued: bool
+    replace: bool
+    groups: int
+    """The envs fall into so many groups, a power of two, which a draw compares all at once."""
+    tallied: bool
+    """Groups have more than one env, so `tally` has run first."""

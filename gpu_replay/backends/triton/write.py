@@ -1,0 +1,166 @@
+"""The launches of a write: `inspect` if needed, then `record` or `claim`, then `scatter`."""
+
+from typing import Any
+
+import torch
+
+from ...arrays import Array
+from ...device import Fault
+from ...forms import Form
+from ...schema import Field
+from ...storage import Storage
+from .claim import claim
+from .inspect import inspect
+from .launch import THREADS, Launch
+from .record import record
+from .ring import ring_arguments
+from .scatter import scatter
+from .specs import Check, Codec, Flags, Pair, Source, Store, Tile, blocks
+
+MAX_PLANS = 256
+_NO_SOURCE = Source(-1, (), True, Codec())
+
+
+class TritonWriter:
+    def __init__(self, storage: Storage) -> None:
+        self.storage = storage
+        self._verdict = storage.device.zeros((1,), torch.int32)
+        """Set by `inspect` to refuse the write under way."""
+        self._plans: dict[Any, _Plan] = {}
+
+    def write(self, form: Form, values: list[Array], steps: int | None, fault: Fault) -> None:
+        """An update's ids follow its values."""
+        storage = self.storage
+        tensors = storage.device.upload(values, form.types)
+        layout = [
+            (value is tensor, tensor.dtype, tensor.stride())
+            for value, tensor in zip(values, tensors)  # noqa: B905
+        ]
+        key = (form, steps, tensors[-1].shape, len(storage.queues), *layout)
+        plan = self._plans.get(key)
+        if plan is None:
+            if len(self._plans) >= MAX_PLANS:
+                self._plans.clear()
+            raw = [entry[0] for entry in layout]
+            plan = self._plans[key] = _Plan(
+                storage, form, tensors, raw, steps, self._verdict, fault
+            )
+        io = (torch.empty_like(plan.scratch), *tensors)
+        for launch in plan.before:
+            launch(io)
+        if plan.record is not None:
+            plan.record(io + tuple([t for queue in storage.queues.values() for t in queue.tensors]))
+        plan.scatter(io)
+
+
+class _Plan:
+    """The launches for one form with given shapes, strides and dtypes.
+
+    Kernels see every input as `[lanes, steps, ...]`. `raw` tensors come straight from the caller.
+    """
+
+    def __init__(
+        self,
+        storage: Storage,
+        form: Form,
+        tensors: list[torch.Tensor],
+        raw: list[bool],
+        steps: int | None,
+        verdict: torch.Tensor,
+        fault: Fault,
+    ) -> None:
+        device, ring = storage.device, ring_arguments(storage)
+        self._storage, self._form, self._tensors, self._raw = storage, form, tensors, raw
+        updating = len(tensors) > len(form.inputs)
+        timed = steps is not None
+        if updating:
+            lanes, steps = (*tensors[-1].shape, 1, 1)[:2]
+        else:
+            lanes, steps = 1 if form.episode else storage.num_envs, steps or 1
+        rows = lanes * steps
+
+        self._sources, strides = [], [0, 0]
+        for i, tensor in enumerate(tensors):
+            field = form.inputs[i] if i < len(form.inputs) else None
+            rank = tensor.ndim - (len(field.shape) if isinstance(field, Field) else 0)
+            codec = field.codec if isinstance(field, Field) and raw[i] else None
+            self._sources.append(Source.of(1 + i, tensor, rank, codec))
+            lead = tensor.stride()[:rank]
+            lane, step = (0, 0, *lead)[-2:] if timed and i != form.mask else (*lead, 0, 0)[:2]
+            # An unused stride is 0, which keeps it from hiding the alignment of rows.
+            strides += [lane if lanes > 1 else 0, step if steps > 1 else 0]
+        named = (
+            form.first,
+            form.last,
+            form.terminal,
+            form.mask,
+            len(form.inputs) if updating else None,
+        )
+        flags = Flags(*(-1 if i is None else 1 + i for i in named))
+        common = (tuple(strides), *ring, lanes, steps)
+
+        planes = 5 if form.links else 2
+        self.scratch = torch.empty((), dtype=torch.int64, device=device.torch).expand(planes * rows)
+        self.before, self.record = [], None
+        checks, (pairs, pair_rows) = self._checks(), self._pairs()
+        if checks or pairs:
+            programs = sum(check.tile.programs(rows) for check in checks)
+            programs += blocks(rows, pair_rows) if pairs else 0
+            columns = tuple(storage.columns[link.key].tensor for link in form.links)
+            rest = (columns, verdict, flags, checks, pairs, pair_rows)
+            self.before.append(Launch(device, inspect, programs, *common, *rest))
+        if updating:
+            for settle in (False, True):
+                bids = (storage.claims_tensor, verdict, flags.ids, settle, THREADS)
+                self.before.append(Launch(device, claim, blocks(rows, THREADS), *common, *bids))
+        else:
+            times = steps * (2 if form.links else 1)
+            times = times if times <= 2 else 16 if times <= 32 else THREADS
+            shape = (bool(form.links), form.episode, THREADS // times, times)
+            books = (verdict, flags, len(storage.queues), *shape)
+            self.record = Launch(device, record, blocks(lanes, THREADS // times), *common, *books)
+        stores = self._stores()
+        columns = tuple(storage.columns[put.key].tensor for put in form.puts)
+        programs = sum(store.tile.programs(rows) for store in stores)
+        last = (tuple(strides), lanes, steps, columns, verdict, fault.counter, stores)
+        self.scatter = Launch(device, scatter, programs, *last)
+        del self._tensors
+
+    def _tile(self, field: Field, *inputs: int) -> Tile:
+        sizes = [field.stored.itemsize, *(self._tensors[i].element_size() for i in inputs)]
+        dense = all(self._sources[i].dense for i in inputs)
+        return Tile.of(field.width, min(sizes), max(sizes), dense)
+
+    def _checks(self) -> tuple[Check, ...]:
+        form, checks = self._form, []
+        lacks = {put.source: put.front + put.back for put in form.puts}
+        for i, spec in enumerate(form.inputs):
+            dtype, source = self._tensors[i].dtype, self._sources[i]
+            if isinstance(spec, Field):
+                if source.codec.bits and dtype.is_floating_point:
+                    checks.append(Check(source, self._tile(spec, i), lacks.get(i, 0), -1))
+            elif self._raw[i]:
+                only_at = {form.first: 0, form.last: 1}.get(i, -1) if form.episode else -1
+                if dtype != torch.bool or only_at >= 0:
+                    checks.append(Check(source, Tile.of(1, 1, 8), 0, only_at))
+        return tuple(checks)
+
+    def _pairs(self) -> tuple[tuple[Pair, ...], int]:
+        """The observations to compare, and the rows per program that suit the widest."""
+        links = self._form.links
+        tiles = [self._tile(self._storage.columns[key].field, *sides) for key, *sides in links]
+        rows = min((tile.rows for tile in tiles), default=1)
+        pairs = [
+            Pair(self._sources[before], self._sources[after], tile.width, tile.columns)
+            for (_, before, after), tile in zip(links, tiles, strict=True)
+        ]
+        return tuple(pairs), rows
+
+    def _stores(self) -> tuple[Store, ...]:
+        stores = []
+        for key, i, *where in self._form.puts:
+            field = self._storage.columns[key].field
+            source = _NO_SOURCE if i is None else self._sources[i]
+            tile = self._tile(field) if i is None else self._tile(field, i)
+            stores.append(Store(source, tile, *where, field.blank))
+        return tuple(stores)

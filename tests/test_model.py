@@ -1,0 +1,252 @@
+"""Random histories of calls, with every field of every batch checked against the model."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import HealthCheck, Phase, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+
+from gpu_replay import NotEnoughData, PerEpisode, Quantize
+
+from .helpers import assert_same_bits, leaves
+from .model import Model
+from .targets import NUMPY
+
+seeds = st.integers(0, 2**32 - 1)
+rates = st.sampled_from([0.0, 0.1, 0.3, 0.6, 1.0])
+lengths = st.integers(1, 6)
+shifts = st.sampled_from(
+    [None, None, {"action": -1}, {"reward": 1}, {"obs": -3, "pixel": 2}, {"pixel": -1, "obs": -1}]
+)
+layouts = st.sampled_from([{}, {}, {"cross_episodes": True}, {"pad": "edge"}, {"pad": "zero"}])
+
+
+class History(RuleBasedStateMachine):
+    """Drives the target, the model, and a NumPy buffer whose bits the target must match."""
+
+    def __init__(self, target):
+        super().__init__()
+        self.target = target
+        self.count = 5 if target.slow else 48
+
+    @initialize(num_envs=st.sampled_from([None, 1, 2, 3]), size=st.integers(1, 13), seed=seeds)
+    def create(self, num_envs, size, seed):
+        self.envs = () if num_envs is None else (num_envs,)
+        self.lanes = num_envs or 1
+        self.model = Model(self.lanes, size)
+        options = {"num_envs": num_envs, "seed": seed, "codecs": {"pixel": Quantize(0, 255)}}
+        self.buffer = self.target.buffer(size * self.lanes, **options)
+        self.reference = NUMPY.buffer(size * self.lanes, **options)
+
+    def values(self, rng, *lead):
+        return {
+            "obs": rng.integers(1, 2**31, (*lead, 2), np.int32),
+            "pixel": rng.integers(0, 256, (*lead, 3)).astype(rng.choice(["uint8", "float32"])),
+            "action": rng.integers(1, 99, (*lead, 2)).astype(np.float32),
+            "reward": rng.integers(-8, 9, lead).astype(np.float32),
+        }
+
+    def write(self, rng, method, *arguments, **options):
+        getattr(self.reference, method)(*arguments, **options)
+        if rng.random() < 0.5:
+            arguments, options = map(self.target.put, arguments), self.target.put(options)
+        getattr(self.buffer, method)(*arguments, **options)
+
+    def shaped(self, tree, steps):
+        """From `[lanes, T, ...]` to the leading shape that the call takes."""
+        if isinstance(tree, dict):
+            return {key: self.shaped(value, steps) for key, value in tree.items()}
+        return tree.reshape(self.envs + ((steps,) if steps else ()) + tree.shape[2:])
+
+    def mask(self, rng, masked):
+        mask = rng.random(self.lanes) < (0.6 if masked else 1)
+        return np.flatnonzero(mask), {"mask": mask.reshape(self.envs)} if masked else {}
+
+    @rule(
+        seed=seeds,
+        steps=st.sampled_from([0, 0, 0, 1, 2, 5, 19]),
+        rate=rates,
+        masked=st.booleans(),
+        marks=st.sampled_from([("first",), ("last",), ("first", "last"), ("last", "terminal")]),
+    )
+    def add(self, seed, steps, rate, masked, marks):
+        rng = np.random.default_rng(seed)
+        lead = (self.lanes, steps or 1)
+        values = self.values(rng, *lead)
+        flags = {mark: rng.random(lead) < rate for mark in marks}
+        envs, options = self.mask(rng, masked)
+        given = {f"is_{k}": v.astype(rng.choice(["bool", "float32"])) for k, v in flags.items()}
+        self.write(rng, "extend" if steps else "add", self.shaped(values | given, steps), **options)
+        for env in envs:
+            for t in range(lead[1]):
+                self.model.add(env, pick(values, env, t), **pick(flags, env, t))
+
+    @rule(seed=seeds, steps=st.sampled_from([0, 0, 1, 3, 11]), rate=rates, masked=st.booleans())
+    def add_transitions(self, seed, steps, rate, masked):
+        rng = np.random.default_rng(seed)
+        lead = (self.lanes, steps or 1)
+        seen, then = self.values(rng, *lead), self.values(rng, *lead)
+        flags = {key: rng.random(lead) < rate / 2 for key in ("terminated", "truncated")}
+        envs, options = self.mask(rng, masked)
+        keys = ("obs", "pixel")
+        for env in envs:
+            for t in range(lead[1]):
+                for key in keys:  # Mostly carry on from the last observation, each key by itself.
+                    if self.model.rows(env) and rng.random() > rate / 3:
+                        seen[key][env, t] = self.model.rows(env)[-1].values[key]
+                now, later = pick(seen, env, t), pick(then, env, t)
+                self.model.add_transition(
+                    env,
+                    {key: now[key] for key in keys},
+                    now["action"],
+                    {key: later[key] for key in keys},
+                    later["reward"],
+                    **pick(flags, env, t),
+                )
+        del seen["reward"], then["action"]
+        step = self.shaped({**seen, "next": then | flags}, steps)
+        self.write(rng, "extend_transitions" if steps else "add_transition", step, **options)
+
+    @rule(seed=seeds, rows=lengths, short=st.sets(st.sampled_from(["action", "reward"])))
+    def add_episode(self, seed, rows, short):
+        rng = np.random.default_rng(seed)
+        rows = min(rows, self.model.size)
+        values, terminal = self.values(rng, rows), rng.random(rows) < 0.3
+        steps = {**values, "is_terminal": terminal}
+        if "action" in short:
+            steps["action"], values["action"][-1] = values["action"][:-1], 0
+        if "reward" in short:
+            steps["reward"], values["reward"][0] = values["reward"][1:], 0
+        self.write(rng, "add_episode", steps)
+        env = self.model.emptiest()
+        for t in range(rows):
+            self.model.add(env, pick(values, t), t == 0, t == rows - 1, terminal[t])
+
+    @precondition(lambda self: self.model.live())
+    @rule(seed=seeds, lead=st.sampled_from([(), (7,), (3, 4), (2, 2, 2)]))
+    def update(self, seed, lead):
+        rng = np.random.default_rng(seed)
+        live = self.model.live()
+        ids = rng.choice([*live, *live, *range(-1, max(live) + 3)], lead)
+        values = {key: self.values(rng, *lead)[key] for key in ("pixel", "action")}
+        self.write(rng, "update", ids, values)
+        for index in np.ndindex(lead):
+            if ids[index] in live:
+                live[ids[index]].values.update(pick(values, *index))
+
+    def call(self, method, *arguments, **options):
+        batch = getattr(self.buffer, method)(*arguments, **options)
+        assert_same_bits(batch, getattr(self.reference, method)(*arguments, **options))
+        return batch.cpu()
+
+    def refuses(self, error, method, *arguments, **options):
+        with pytest.raises(error):
+            getattr(self.reference, method)(*arguments, **options)
+        try:
+            batch = getattr(self.buffer, method)(*arguments, **options)
+        except error:
+            return
+        assert self.target.deferred
+        failed = ~batch["valid"].reshape(len(batch), -1)[:, 0]
+        assert batch["pixel"][failed].isnan().all()
+        assert (batch["id"][failed] == -1).all()
+        assert failed.all() if error is NotEnoughData else failed.any()
+        with pytest.raises(error):
+            self.buffer.check()
+
+    @rule(length=lengths, layout=layouts, shift=shifts, time_major=st.booleans(), by=st.booleans())
+    def sample(self, length, layout, shift, time_major, by):
+        windows = self.model.windows(length, shift=shift, **layout)
+        options = {**layout, "shift": shift, "by": PerEpisode() if by else None}
+        assert self.buffer.can_sample(length, **options) == bool(windows)
+        if not windows:
+            self.refuses(NotEnoughData, "sample", 2, length, **options)
+            return
+        batch = self.call("sample", self.count, length, time_major=time_major, **options)
+        batch = batch.transpose(0, 1) if time_major else batch
+        check(batch, [windows[start] for start in batch["id"][:, 0].tolist()])
+        if self.target is NUMPY:  # No valid window is left out.
+            starts = self.call("sample", 4000, length, **options)["id"][:, 0]
+            assert set(starts.tolist()) == set(windows)
+
+    @rule(n_step=st.sampled_from([1, 1, 2, 3, 20]), by=st.sampled_from([None, PerEpisode()]))
+    def sample_transitions(self, n_step, by):
+        transitions = self.model.transitions(n_step, 0.5)
+        options = {"n_step": n_step, "gamma": 0.5, "by": by}
+        if not transitions:
+            self.refuses(NotEnoughData, "sample_transitions", 2, **options)
+            return
+        batch = self.call("sample_transitions", self.count, **options)
+        check(batch.unsqueeze(1), [[transitions[i]] for i in batch["id"].tolist()])
+
+    @rule(count=st.integers(1, 4), replace=st.booleans())
+    def sample_episodes(self, count, replace):
+        episodes = self.model.whole_episodes()
+        arguments = ("sample_episodes", count, self.model.size)
+        if len(episodes) < (1 if replace else count):
+            self.refuses(NotEnoughData, *arguments, replace=replace)
+            return
+        batch = self.call(*arguments, replace=replace)
+        starts = batch["id"][:, 0].tolist()
+        assert replace or len(set(starts)) == count
+        windows = {e.rows[0].id: self.model.window(e.rows[0], self.model.size, pad="zero") for e in episodes}
+        check(batch, [windows[start] for start in starts])
+
+    @precondition(lambda self: self.model.live())
+    @rule(seed=seeds, length=lengths, layout=layouts, shift=shifts)
+    def read(self, seed, length, layout, shift):
+        windows = self.model.windows(length, shift=shift, drawn=False, **layout)
+        if windows:
+            ids = self.target.put(list(windows))
+            check(self.call("read", ids, length, shift=shift, **layout), list(windows.values()))
+        others = sorted(set(range(-1, max(self.model.live()) + 3)) - set(windows))[-8:]
+        bad = int(np.random.default_rng(seed).choice(others))
+        self.refuses(ValueError, "read", [*list(windows)[:1], bad], length, shift=shift, **layout)
+
+    def teardown(self):
+        if not hasattr(self, "model"):
+            return
+        live, stats = self.model.live(), self.buffer.stats()
+        assert len(self.buffer) == stats["rows"] == len(live)
+        assert stats["episodes"] == len({row.episode for row in live.values()})
+        assert stats["episodes_added"] == sum(map(len, self.model.episodes))
+        assert stats["whole_episodes"] == len(self.model.whole_episodes())
+        if live:
+            check(self.call("read", list(live), 1), list(self.model.windows(1).values()))
+        self.buffer.check()
+
+
+def pick(arrays, *index):
+    return {key: np.array(value[index]) for key, value in arrays.items()}
+
+
+def check(batch, windows):
+    got = leaves(batch)
+    assert got.keys() == windows[0][0].keys()
+    for key, tensor in got.items():
+        wanted = np.array([[row[key] for row in window] for window in windows])
+        assert torch.equal(tensor, torch.from_numpy(wanted).to(tensor.dtype)), key
+
+
+def test_every_batch_matches_the_model(target):
+    # On a GPU the time goes into compiling a kernel for each new mix of dtypes and options.
+    examples = 25 if target.slow else 6 if target.name == "cuda-triton" else 150
+    run_state_machine_as_test(
+        lambda: History(target),
+        settings=settings(
+            max_examples=examples,
+            stateful_step_count=30,
+            derandomize=True,
+            database=None,
+            deadline=None,
+            phases=[Phase.generate] + ([Phase.shrink] if target is NUMPY else []),
+            suppress_health_check=list(HealthCheck),
+        ),
+    )
