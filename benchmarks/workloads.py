@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from gpu_replay import Quantize
+from gpu_replay import Quantize, ReplayBuffer
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,29 @@ class Workload:
             "reward": rng.random(lead, np.float32),
             "is_last": self.is_last(env, row),
         }
+
+    def buffer(self, device, capacity: int, **options) -> ReplayBuffer:
+        codecs = {"obs": self.codec} if self.codec else None
+        return ReplayBuffer(capacity, num_envs=self.envs, device=device, codecs=codecs, **options)
+
+    def sample(self, buffer: ReplayBuffer, out=None):
+        if self.length is None:
+            return buffer.sample_transitions(self.batch, out=out)
+        return buffer.sample(
+            self.batch,
+            self.length,
+            cross_episodes=self.cross_episodes,
+            time_major=self.time_major,
+            out=out,
+        )
+
+    @staticmethod
+    def transition(row: dict, following: dict) -> dict:
+        """Two consecutive rows in the form that `add_transition` takes."""
+        ended = following["is_last"]
+        arrival = {"obs": following["obs"], "reward": following["reward"]}
+        arrival |= {"terminated": ended, "truncated": ended}
+        return {"obs": row["obs"], "action": row["action"], "next": arrival}
 
     def is_last(self, env, row):
         return (row + 31 * env) % (self.episode + 1) == self.episode

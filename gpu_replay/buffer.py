@@ -12,7 +12,7 @@ from torch.compiler import is_compiling
 from . import backends, compiling
 from .backends.portable import survey
 from .codecs import Quantize
-from .device import Device
+from .device import Device, untraced
 from .dtypes import label
 from .errors import LIMIT, human, integer, quote
 from .reads import Request
@@ -25,6 +25,8 @@ Steps = Mapping[Any, Any]
 """A dict or TensorDict, nested or flat, of tensors, NumPy arrays or Python numbers."""
 Pad = Literal["edge", "zero"] | None
 Shift = Mapping[Any, int] | None
+
+_REAL = (float, int, np.floating)
 
 
 class ReplayBuffer:
@@ -98,11 +100,11 @@ class ReplayBuffer:
         The step must carry `is_first` or `is_last`, or both: a row starts an episode if it is
         `is_first` or follows an `is_last`. `is_terminal` is optional and ends nothing by itself.
         """
-        self._append(ROWS, step, False, mask)
+        self._writer.append(ROWS, step, False, mask)
 
     def extend(self, steps: Steps, *, mask: Any = None) -> None:
         """`add` for many steps: values are `[num_envs, T, ...]`, or `[T, ...]` for one env."""
-        self._append(ROWS, steps, True, mask)
+        self._writer.append(ROWS, steps, True, mask)
 
     def add_transition(self, step: Steps, *, mask: Any = None) -> None:
         """Append `{"obs", "action", "next": {"obs", "reward", "terminated", "truncated"}}` per env.
@@ -111,11 +113,11 @@ class ReplayBuffer:
         arrives with the observation. If the env's episode is open and the observations equal its
         last `next` ones, bit for bit as stored, they share a row. Otherwise a new episode starts.
         """
-        self._append(TRANSITIONS, step, False, mask)
+        self._writer.append(TRANSITIONS, step, False, mask)
 
     def extend_transitions(self, steps: Steps, *, mask: Any = None) -> None:
         """`add_transition` for many steps: `[num_envs, T, ...]`, or `[T, ...]` for one env."""
-        self._append(TRANSITIONS, steps, True, mask)
+        self._writer.append(TRANSITIONS, steps, True, mask)
 
     def add_episode(self, steps: Steps) -> None:
         """Append one finished episode, `[rows, ...]`, to the env that has had the fewest rows.
@@ -123,16 +125,14 @@ class ReplayBuffer:
         An episode that is open there ends. `action` may lack the last row and `reward` the first,
         which are then zero. Flags are optional. An episode longer than a ring is a ValueError.
         """
-        self._append(EPISODE, steps, True, None)
+        self._writer.append(EPISODE, steps, True, None)
 
     def update(self, ids: Any, values: Steps) -> None:
         """Overwrite fields of the rows with these ids. Values lead with the shape of `ids`.
 
         Ids that name no live row are dropped. Of duplicate ids the last wins, in every field.
         """
-        if is_compiling():
-            return torch.compiler.disable(self._writer.update)(ids, values)
-        return self._writer.update(ids, values)
+        self._writer.update(ids, values)
 
     def sample(
         self,
@@ -184,7 +184,7 @@ class ReplayBuffer:
         Raises:
             NotEnoughData: No episode has two live rows.
         """
-        if isinstance(gamma, torch.Tensor) or not 0 <= gamma <= 1:
+        if not (isinstance(gamma, _REAL) and 0 <= gamma <= 1):
             raise ValueError(f"gamma: expected a number from 0 to 1, got {gamma!r}")
         request = ("sample_transitions", n_step, is_per_episode(by))
         return self._sample(request, batch_size, float(gamma), out)
@@ -248,6 +248,7 @@ class ReplayBuffer:
         request = ("sample", length, cross_episodes, pad, shifts, time_major, is_per_episode(by))
         return self._reader.can_sample(request)
 
+    @untraced
     def check(self) -> None:
         """Wait for the device, and raise an error that it has reported, if there is one."""
         with self._device:
@@ -257,6 +258,7 @@ class ReplayBuffer:
             for kind in self._reader.kinds.values():
                 kind.poll()
 
+    @untraced
     def stats(self) -> dict[str, Any]:
         """Counters and bytes. May wait for the device."""
         with self._device:
@@ -275,6 +277,7 @@ class ReplayBuffer:
             "bytes": sum(fields.values()) + bookkeeping,
         }
 
+    @untraced
     def __len__(self) -> int:
         """The number of live rows. May wait for the device."""
         with self._device:
@@ -294,11 +297,6 @@ class ReplayBuffer:
         if stats["bytes"]:
             lines.append(f"  (bookkeeping: {human(stats['bookkeeping_bytes'])})")
         return "\n".join(lines)
-
-    def _append(self, kind: str, steps: Steps, timed: bool, mask: Any) -> None:
-        if is_compiling():  # Writes are not traced: they break the graph and run as usual.
-            return torch.compiler.disable(self._writer.append)(kind, steps, timed, mask)
-        return self._writer.append(kind, steps, timed, mask)
 
     def _sample(self, request: Request, batch_size: int, argument: Any, out: Any) -> TensorDict:
         if is_compiling():

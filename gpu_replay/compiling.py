@@ -53,6 +53,7 @@ def _(*arguments: Any) -> None:
     return None
 
 
+@torch.compiler.assume_constant_result
 def _prepare(name: str, request: Request) -> tuple[Any, ...]:
     """Runs for real while the caller is traced, so lasting state stays out of any graph's pool."""
     handle = _HANDLES[name]
@@ -60,10 +61,6 @@ def _prepare(name: str, request: Request) -> tuple[Any, ...]:
     handle.requests[repr(request)] = request
     torch._dynamo.mark_static_address(handle.token)
     return repr(request), recipe.shape(-1), tuple(map(tuple, recipe.outputs))
-
-
-# What torch.compiler.assume_constant_result does, without the second that importing Dynamo takes.
-_prepare._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _constant(option: Any) -> Any:
@@ -85,7 +82,8 @@ def sample(
     shape = [batch_size if n == -1 else n for n in pattern]
     device = handle.token.device
     tensors = []
-    for key, row, dtype in outputs:
+    keys = [(*key,) for key, _, _ in outputs]  # Copies, since Dynamo cannot guard the originals.
+    for key, (_, row, dtype) in zip(keys, outputs):  # noqa: B905
         tensor = (
             torch.empty((*shape, *row), dtype=dtype, device=device) if out is None else out[key]
         )
@@ -100,6 +98,6 @@ def sample(
         sample_op(handle.token, tensors, None, handle.name, ticket, batch_size, argument)
     if out is None:
         out = TensorDict({}, shape, device=device)
-        for (key, _, _), tensor in zip(outputs, tensors):  # noqa: B905
+        for key, tensor in zip(keys, tensors):  # noqa: B905
             out[key] = tensor
     return out

@@ -4,7 +4,7 @@ import math
 import os
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -13,6 +13,13 @@ from . import dtypes
 from .arrays import Array, Namespace, Numpy, Torch
 
 ALIGNMENT = 16
+
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+
+def untraced(method: _Method) -> _Method:
+    """Under `torch.compile`, break the graph here and run the method as usual."""
+    return torch.compiler.disable(method)
 
 
 def is_remote(device: torch.device) -> bool:
@@ -37,6 +44,7 @@ class Device:
         self.capturing = False
         self.stream = 0
         """The raw CUDA stream of the call under way."""
+        self._async = device.type in ("cuda", "meta")  # Meta stands in for CUDA in tests.
         self._index = self.torch.index
         self._last: torch.cuda.Stream | None = None
         self._last_raw = -1
@@ -130,7 +138,7 @@ class Device:
         memory = staged.numpy()
         for i, start in starts.items():
             np.ndarray(values[i].shape, values[i].dtype, memory, start)[...] = values[i]
-        packed = staged.to(self.torch, non_blocking=True)
+        packed = staged.to(self.torch, non_blocking=self._async)
         typed = {dtype: packed.view(dtype) for dtype in {types[i] for i in starts}}
         tensors = list(values)
         for i, start in starts.items():

@@ -12,7 +12,7 @@ from . import reads
 from .backends import Backend, Faults, Sampler
 from .backends.portable import survey
 from .batches import Batch
-from .device import Fault
+from .device import Fault, untraced
 from .episodes import Queue
 from .errors import NotEnoughData, integer
 from .reads import Recipe, Request
@@ -87,6 +87,7 @@ class Reader:
         self._plans: dict[tuple[Request, int], Plan] = {}
         self._clock = itertools.count(1)
 
+    @untraced
     def sample(self, request: Request, batch_size: int, argument: Any, out: Any) -> TensorDict:
         """`argument` is the one option that may change freely: gamma, or the ids to read."""
         with self.device:
@@ -115,6 +116,7 @@ class Reader:
             self._queue(recipe.anchors)
             return recipe
 
+    @untraced
     def can_sample(self, request: Request) -> bool:
         with self.device:
             try:

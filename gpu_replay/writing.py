@@ -10,7 +10,7 @@ from . import forms
 from .arrays import Array
 from .backends import Backend, BackendFactory
 from .codecs import Quantize
-from .device import Device, Fault
+from .device import Device, Fault, untraced
 from .errors import Key, quote
 from .forms import Form, Layout
 from .schema import Field, Role, Shape, accept_ids, as_array, flatten, keys_of
@@ -48,6 +48,7 @@ class Writer:
         self._layouts: dict[Any, tuple[list[Key], Layout]] = {}
         self._forms: dict[Any, Form] = {}
 
+    @untraced
     def append(self, kind: str, steps: Any, timed: bool, mask: Any) -> None:
         outline, values = flatten(steps)
         device, fault = self.device, self.faults["append"]
@@ -79,6 +80,7 @@ class Writer:
                 backend.append(form, values, lead[-1] if timed else None, fault)
                 backend.storage.appends_captured |= device.capturing
 
+    @untraced
     def update(self, ids: Any, changes: Any) -> None:
         outline, values = flatten(changes)
         device, fault = self.device, self.faults["update"]

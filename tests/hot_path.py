@@ -11,8 +11,13 @@ WINDOWS, TRANSITIONS = ["windows", "gather"], ["transitions", "gather"]
 
 
 def make_buffer(device, backend, envs=4, capacity=400):
-    codecs = {"obs": Quantize(-0.5, 0.5), "depth": Quantize(bits=5, noise=True, dtype=torch.bfloat16)}
-    return ReplayBuffer(capacity, num_envs=envs, device=device, backend=backend, codecs=codecs, seed=0)
+    codecs = {
+        "obs": Quantize(-0.5, 0.5),
+        "depth": Quantize(bits=5, noise=True, dtype=torch.bfloat16),
+    }
+    return ReplayBuffer(
+        capacity, num_envs=envs, device=device, backend=backend, codecs=codecs, seed=0
+    )
 
 
 def calls(buffer):
@@ -35,7 +40,11 @@ def calls(buffer):
         result["depth"] = result["next"]["depth"] = rows["depth"]
         return result
 
-    one, many, floats = step(envs), step(envs, 9), step(envs, pixels=torch.float16, flags=torch.int64)
+    one, many, floats = (
+        step(envs),
+        step(envs, 9),
+        step(envs, pixels=torch.float16, flags=torch.int64),
+    )
     strided = {key: value[:, 3] for key, value in many.items()}
     strided["obs"] = strided["obs"].transpose(1, 2)
     episode = step(6)

@@ -42,9 +42,7 @@ class Model:
 
     def live(self):
         return {
-            row.id: row
-            for env in range(len(self.episodes))
-            for row in self.rows(env)[-self.size :]
+            row.id: row for env in range(len(self.episodes)) for row in self.rows(env)[-self.size :]
         }
 
     def add(self, env, values, first=False, last=False, terminal=False):

@@ -82,7 +82,9 @@ class Sanitizer(ExitStack):
 
     def _inside(self, pointers, mask=True):
         addresses = pointers.data[np.broadcast_to(mask, pointers.data.shape).astype(bool)]
-        within = (addresses[:, None] >= self._extents[:, 0]) & (addresses[:, None] < self._extents[:, 1])
+        within = (addresses[:, None] >= self._extents[:, 0]) & (
+            addresses[:, None] < self._extents[:, 1]
+        )
         assert within.any(1).all(), "access outside the launch's tensors"
         return addresses
 

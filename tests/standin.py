@@ -3,6 +3,7 @@
 import contextlib
 import re
 import subprocess
+from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
@@ -13,17 +14,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 class Binary(NamedTuple):
     name: str
-    cubin: bytes
+    cubin: Path
     ptx: str
 
-    def usage(self, folder):
+    def usage(self):
         """REG, STACK and so on, as cuobjdump reports them."""
         import triton
 
-        path = folder / "kernel.cubin"
-        path.write_bytes(self.cubin)
         tool = triton.knobs.nvidia.cuobjdump.path
-        report = subprocess.check_output([tool, "-res-usage", path], text=True)
+        report = subprocess.check_output([tool, "-res-usage", self.cubin], text=True)
         return {name: int(n) for name, n in re.findall(r"([A-Z]+):(\d+)", report)}
 
 
@@ -31,7 +30,8 @@ class CompileOnlyDriver:
     """Makes Triton specialize and compile for an architecture, and records each launch."""
 
     def __init__(self, arch):
-        self.arch, self.utils, self.launches, self.arguments = arch, self, [], []
+        self.arch, self.utils = arch, self
+        self.launches, self.arguments, self.hashes = [], [], {}
 
     def get_current_device(self):
         return self.arch  # The JIT caches per device.
@@ -51,23 +51,27 @@ class CompileOnlyDriver:
         return None, 0, 0, 0, 1024
 
     def launcher_cls(self, source, metadata):
+        """A compiled kernel outlives the driver that loaded it, so it logs to the current one."""
+
         def launch(*arguments):
-            _ACTIVE[-1].launches.append(metadata.name)
-            _ACTIVE[-1].arguments.append(arguments)
+            driver = _ACTIVE[-1]
+            driver.launches.append(metadata.name)
+            driver.arguments.append(arguments)
+            driver.hashes[metadata.hash] = metadata.name
 
         return launch
 
+    @property
     def binaries(self):
-        """Every variant of the package's kernels that was compiled for this architecture."""
-        from gpu_replay.backends.triton import sample, write
+        """The kernel variants that were launched, from Triton's cache."""
+        from triton.runtime.cache import get_cache_manager
 
-        kernels = [sample.tally, sample.windows, sample.transitions, sample.gather]
-        kernels += [write.inspect, write.record, write.claim, write.scatter]
-        return [
-            Binary(compiled.name, compiled.asm["cubin"], compiled.asm["ptx"])
-            for kernel in kernels
-            for compiled in kernel.device_caches[self.arch][0].values()
-        ]
+        def load(key, name):
+            cache = get_cache_manager(key)
+            cubin, ptx = (Path(cache.get_file(f"{name}.{kind}")) for kind in ("cubin", "ptx"))
+            return Binary(name, cubin, ptx.read_text())
+
+        return [load(key, name) for key, name in self.hashes.items() if name != "_nothing"]
 
 
 _ACTIVE = []
@@ -103,6 +107,10 @@ class _NoHostValues(TorchFunctionMode):
             raise HostSync("a tensor made from host values")
         if function is torch.Tensor.__setitem__ and _on_meta(args[0]) and not _on_meta(args[2]):
             raise HostSync("a host value assigned into a tensor")
+        if function in (torch.Tensor.__getitem__, torch.Tensor.__setitem__) and _on_meta(args[0]):
+            index = args[1] if isinstance(args[1], tuple) else (args[1],)
+            if any(isinstance(part, list) for part in index):
+                raise HostSync("indexing by a list")
         return function(*args, **kwargs)
 
 

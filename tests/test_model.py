@@ -196,7 +196,10 @@ class History(RuleBasedStateMachine):
         batch = self.call(*arguments, replace=replace)
         starts = batch["id"][:, 0].tolist()
         assert replace or len(set(starts)) == count
-        windows = {e.rows[0].id: self.model.window(e.rows[0], self.model.size, pad="zero") for e in episodes}
+        windows = {
+            e.rows[0].id: self.model.window(e.rows[0], self.model.size, pad="zero")
+            for e in episodes
+        }
         check(batch, [windows[start] for start in starts])
 
     @precondition(lambda self: self.model.live())

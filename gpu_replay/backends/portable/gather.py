@@ -33,7 +33,8 @@ def deliver(result: Array, out: torch.Tensor) -> None:
     if isinstance(result, np.ndarray):
         out.numpy()[...] = result
     else:
-        out.copy_(result)
+        with torch.inference_mode(out.is_inference()):
+            out.copy_(result)
 
 
 class Recycler:

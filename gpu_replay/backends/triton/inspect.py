@@ -80,9 +80,9 @@ def _differs(
     PAIR: tl.constexpr,
 ) -> tl.tensor:
     unequal = tl.zeros(lane.shape, tl.int32)
-    start = 0
-    while start < PAIR.width:
-        column = tl.multiple_of(start, PAIR.columns) + tl.arange(0, PAIR.columns)[None, :]
+    block = 0
+    while block * PAIR.columns < PAIR.width:
+        column = block * PAIR.columns + tl.arange(0, PAIR.columns)[None, :]
         inside = column < PAIR.width
         kept = tl.load(stored + newest * PAIR.width + column, earliest & inside)
         given = fetch(io, strides, PAIR.before, lane, step, column, (earliest | later) & inside)
@@ -91,7 +91,7 @@ def _differs(
         previous = bits_of(encode(previous, kept.dtype, PAIR.after.codec))
         changed = (earliest & (given != bits_of(kept))) | (later & (given != previous))
         unequal |= tl.max((changed & inside).to(tl.int32), 1, keep_dims=True)
-        start += PAIR.columns
+        block += 1
     return unequal != 0
 
 

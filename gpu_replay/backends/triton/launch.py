@@ -28,9 +28,13 @@ class Launch:
     call for another compiled variant.
     """
 
-    def __init__(self, device: Device, kernel: Any, programs: int, *fixed: Any) -> None:
+    def __init__(
+        self, device: Device, kernel: Any, programs: int, *fixed: Any, **options: Any
+    ) -> None:
         self._device, self._kernel, self._grid = device, kernel, (max(programs, 1), 1, 1)
         self._fixed = fixed
+        # Without fused multiply-adds, floats get the bits that the portable backend gives them.
+        self._options = {"num_warps": WARPS, "enable_fp_fusion": False, **options}
         # Given an address, the launcher does not ask the driver about each pointer.
         self._fixed_addresses = _addresses(fixed)
         self._runners: dict[tuple[int, ...], Any] = {}
@@ -44,9 +48,6 @@ class Launch:
         if runner is not None:
             runner(addresses, *changing, *self._fixed_addresses, stream=self._device.stream)
             return
-        # Without fused multiply-adds, floats get the bits that the portable backend gives them.
-        compiled = self._kernel[self._grid](
-            tensors, *changing, *self._fixed, num_warps=WARPS, enable_fp_fusion=False
-        )
+        compiled = self._kernel[self._grid](tensors, *changing, *self._fixed, **self._options)
         if compiled is not None:  # The interpreter compiles nothing.
             self._runners[variant] = compiled[self._grid]

@@ -123,7 +123,8 @@ class _Plan:
         columns = tuple(storage.columns[put.key].tensor for put in form.puts)
         programs = sum(store.tile.programs(rows) for store in stores)
         last = (tuple(strides), lanes, steps, columns, verdict, fault.counter, stores)
-        self.scatter = Launch(device, scatter, programs, *last)
+        # Left to pick its own budget, ptxas spills here on sm_100 to save two registers.
+        self.scatter = Launch(device, scatter, programs, *last, maxnreg=128)
         del self._tensors
 
     def _tile(self, field: Field, *inputs: int) -> Tile:

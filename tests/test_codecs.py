@@ -1,0 +1,77 @@
+"""Quantize."""
+
+import numpy as np
+import pytest
+import torch
+from scipy import stats
+
+from gpu_replay import Quantize
+
+from .helpers import transition
+
+
+def round_trip(target, codec, values, writes=1):
+    buffer = target.buffer(1, codecs={"x": codec})
+    for _ in range(writes):
+        buffer.add({"x": target.put(values), "is_last": False})
+    buffer.check()
+    return buffer.sample(1, 1)["x"][0, 0].cpu()
+
+
+@pytest.mark.parametrize(("low", "high"), [(0, 1), (-0.5, 0.5), (0, 255), (-0.3, 0.9), (10, 11)])
+def test_all_256_levels_survive(target, low, high):
+    codec, levels = Quantize(low, high), torch.arange(256, dtype=torch.uint8)
+    floats = round_trip(target, codec, levels)
+    assert torch.equal(((floats - low) / (high - low) * 255).round().byte(), levels)
+    assert torch.equal(round_trip(target, codec, floats, writes=2), floats)
+    assert floats[[0, -1]].tolist() == pytest.approx([low, high], rel=1e-6)
+
+
+def test_floats_round_to_the_nearest_level_and_bytes_keep_their_top_bits(target):
+    codec = Quantize(0, 3, bits=2)
+    assert round_trip(target, codec, [0.49, 0.51, 2.49, 3.0]).tolist() == [0, 1, 2, 3]
+    assert round_trip(target, codec, np.uint8([63, 64, 191, 255])).tolist() == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_narrow_floats_are_rounded_not_cut(target, dtype):
+    levels = torch.arange(256, dtype=torch.uint8)
+    wide = round_trip(target, Quantize(-0.5, 0.5), levels)
+    assert torch.equal(round_trip(target, Quantize(-0.5, 0.5, dtype=dtype), levels), wide.to(dtype))
+
+
+def test_noise_is_fresh_uniform_and_one_bin_wide(target):
+    codec = Quantize(-0.5, 0.5, bits=5, noise=True)
+    buffer = target.buffer(1, codecs={"x": codec, "y": codec})
+    values = np.linspace(-0.5, 0.5, 4001, dtype=np.float32)
+    buffer.add({"x": values, "y": values, "is_last": False})
+    bins = np.minimum(np.floor((values + 0.5) * 32), 31)
+    batches = [buffer.sample(2, 1), buffer.read([0, 0], 1), buffer.read([0, 0], 1)]
+    rows = torch.cat([batch[key][:, 0] for batch in batches for key in "xy"]).double().cpu()
+    noise = (rows.numpy() + 0.5) * 32 - bins
+    assert noise.min() >= 0
+    assert noise.max() < 1
+    assert stats.kstest(noise.ravel(), "uniform").pvalue > 1e-4
+    shifted = np.concatenate([noise, np.roll(noise, 1, axis=1)])
+    assert np.abs(np.corrcoef(shifted) - np.eye(len(shifted))).max() < 0.08
+
+
+def test_padding_is_zero_after_decoding(target):
+    buffer = target.buffer(4, codecs={"x": Quantize(1, 2)})
+    buffer.add({"x": 2.0, "is_last": True})
+    assert buffer.sample(1, 2, pad="zero")["x"].tolist() == [[2, 0]]
+
+
+def test_an_action_that_no_transition_supplied_is_the_level_nearest_zero(target):
+    buffer = target.buffer(4, codecs={"action": Quantize(-1, 2, bits=2)})
+    buffer.add_transition(transition(0, -1.0, 1))
+    assert buffer.sample(1, 2)["action"].tolist() == [[-1, 0]]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"low": 1.0}, {"high": float("inf")}, {"bits": 0}, {"bits": 9}, {"dtype": torch.int32}],
+)
+def test_a_bad_codec_is_refused(options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        Quantize(**options)

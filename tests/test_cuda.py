@@ -1,0 +1,197 @@
+"""What only a GPU can show: real syncs, graphs, streams, and addresses past 4 GiB."""
+
+import contextlib
+
+import numpy as np
+import pytest
+import torch
+
+from gpu_replay import NotEnoughData, ReplayBuffer
+
+from .helpers import assert_same_bits, distinct
+from .hot_path import calls, make_buffer
+
+pytestmark = [
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
+    pytest.mark.parametrize("backend", ["triton", "portable"]),
+]
+
+
+@contextlib.contextmanager
+def no_sync():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def captured(function):
+    """A graph of `function`, and what it returned there. The warm-up call really runs."""
+    function()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = function()
+    return graph, result
+
+
+class Counting:
+    """A buffer of two envs, and a write that numbers its rows on the device."""
+
+    def __init__(self, backend, capacity=16):
+        self.buffer = ReplayBuffer(capacity, num_envs=2, backend=backend, seed=0)
+        self.step = torch.zeros(2, device="cuda")
+        for _ in range(3):
+            self.add()
+
+    def add(self):
+        self.step += 1
+        self.buffer.add({"step": self.step, "seen": self.step * 0, "is_last": self.step % 5 == 0})
+
+
+@pytest.mark.parametrize("envs", [4, 40])
+def test_after_warm_up_no_call_waits_and_each_can_be_captured(backend, envs):
+    buffer = make_buffer("cuda", backend, envs, envs * 100)
+    table = calls(buffer)
+    for call, _ in table.values():
+        call()
+    with no_sync():
+        for call, _ in table.values():
+            call()
+    for call, _ in table.values():
+        captured(call)[0].replay()
+    buffer.check()
+    assert buffer.stats()["rows_added"] > 4 * 20 * envs
+
+
+def test_host_input_does_not_wait_and_may_change_at_once(backend):
+    buffer, obs = ReplayBuffer(512, backend=backend), np.zeros(10_000, np.float32)
+    buffer.add({"obs": obs, "is_last": False})
+    torch.cuda._sleep(200_000_000)  # The copies queue up behind this.
+    with no_sync():
+        for _ in range(99):
+            obs += 1
+            buffer.add({"obs": obs, "is_last": False})
+    rows = buffer.sample(1, 100)["obs"][0]
+    assert (rows == torch.arange(100, device="cuda")[:, None]).all()
+
+
+def test_a_replayed_cycle_matches_the_eager_one(backend):
+    def cycle(run):
+        run.add()
+        batch = run.buffer.sample(8, 3)
+        run.buffer.update(batch["id"], {"seen": batch["seen"] + 1})
+        return batch
+
+    graphed, eager = Counting(backend), Counting(backend)
+    graph, batch = captured(lambda: cycle(graphed))
+    cycle(eager)
+    for _ in range(30):
+        graph.replay()
+        assert_same_bits(batch, cycle(eager))
+    assert batch["step"].min() > 25
+
+
+def test_a_captured_learner_sees_rows_added_outside_the_graph(backend):
+    run = Counting(backend)
+    weight = torch.zeros((), device="cuda", requires_grad=True)
+    optimizer = torch.optim.SGD([weight], lr=0.25)
+
+    def learn():
+        optimizer.zero_grad()
+        (weight - run.buffer.sample(64, 2)["step"]).square().mean().backward()
+        optimizer.step()
+
+    side = torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        graph, _ = captured(learn)
+    for _ in range(60):
+        run.add()
+        graph.replay()
+    assert 55 < weight.item() < 63
+
+
+def test_a_failure_under_replay_reaches_check(backend):
+    run = Counting(backend, capacity=6)
+    graph, batch = captured(lambda: run.buffer.sample(4, 3))
+    for _ in range(3):
+        run.add()
+    graph.replay()
+    assert batch["step"].isnan().all()
+    with pytest.raises(NotEnoughData):
+        run.buffer.check()
+
+
+def test_what_a_graph_could_not_replay_is_refused(backend):
+    run = Counting(backend)
+    host = {"step": np.zeros(2), "seen": np.zeros(2), "is_last": [0, 0]}
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        run.add()
+        with pytest.raises(RuntimeError, match="host input"):
+            run.buffer.add(host)
+        with pytest.raises(RuntimeError, match="before capture"):
+            run.buffer.sample(1, 2)
+    with pytest.raises(RuntimeError, match="new window"):
+        run.buffer.sample(1, 2)
+
+
+def test_a_captured_queue_is_never_dropped(backend):
+    run = Counting(backend, capacity=64)
+    graph, batch = captured(lambda: run.buffer.sample(256, 2))
+    for length in range(3, 12):
+        run.buffer.can_sample(length)
+    run.add()
+    graph.replay()
+    assert distinct(batch["step"]) == {(1, 2), (2, 3), (3, 4)}
+
+
+def test_a_call_on_another_stream_waits_for_the_last(backend):
+    run = Counting(backend, capacity=2)
+    run.buffer.sample(1, 1)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(200_000_000)
+        run.add()
+    assert run.buffer.sample(1, 1)["step"].item() == 4
+
+
+def test_cuda_graphs_of_the_compiler(backend):
+    graphed, eager = Counting(backend), Counting(backend)
+    step = torch.compile(
+        lambda: graphed.buffer.sample(8, 2)["step"] * 2, fullgraph=True, mode="reduce-overhead"
+    )
+    for _ in range(6):
+        assert torch.equal(step(), eager.buffer.sample(8, 2)["step"] * 2)
+        graphed.add()
+        eager.add()
+
+
+def test_storage_past_4_gib(backend):
+    rows, width = 4400, 1 << 20
+    if torch.cuda.mem_get_info()[0] < 1.5 * rows * width:
+        pytest.skip("needs 7 GB of free GPU memory")
+    buffer = ReplayBuffer(rows, backend=backend)
+    numbers = (torch.arange(rows, device="cuda") % 251).byte()
+    for part in numbers.split(200):
+        buffer.extend({"x": part[:, None].expand(-1, width), "is_last": part > 255})
+    buffer.update([rows - 1], {"x": numbers[-1:, None].expand(-1, width)})
+    for batch in (buffer.sample(64, 2), buffer.read([0, 2047, 4095, rows - 2], 2)):
+        assert (batch["x"] == numbers[batch["id"]][..., None]).all()
+
+
+def test_a_failed_allocation_leaves_nothing_behind(backend):
+    buffer = ReplayBuffer(1e8, backend=backend)
+    before = torch.cuda.memory_allocated()
+    with pytest.raises(MemoryError, match="device='cpu'"):
+        buffer.add({"small": 1.0, "large": np.zeros(100_000), "is_last": False})
+    assert torch.cuda.memory_allocated() <= before
+
+
+def test_a_buffer_on_a_gpu_that_is_not_current(backend):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    buffer = ReplayBuffer(4, device="cuda:1", backend=backend)
+    buffer.add({"x": torch.ones((), device="cuda:0"), "is_last": False})
+    x = buffer.sample(1, 1)["x"]
+    assert (x.item(), x.device.index, torch.cuda.current_device()) == (1, 1, 0)
