@@ -3,6 +3,7 @@
 import itertools
 import operator
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -30,10 +31,16 @@ class Handle:
 _HANDLES: "weakref.WeakValueDictionary[str, Handle]" = weakref.WeakValueDictionary()
 
 
-@torch.library.custom_op("gpu_replay::sample", mutates_args=("token", "out"))
+@torch.library.custom_op(
+    "gpu_replay::sample",
+    mutates_args=("token", "out"),
+    # Spelled out, since torch 2.4 cannot infer it from these annotations.
+    schema="(Tensor(a!) token, Tensor(b!)[] out, Tensor? ids, str name, str request, "
+    "SymInt batch_size, float gamma) -> ()",
+)
 def sample_op(
     token: torch.Tensor,
-    out: list[torch.Tensor],
+    out: Sequence[torch.Tensor],
     ids: torch.Tensor | None,
     name: str,
     request: str,

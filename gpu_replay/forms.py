@@ -93,8 +93,8 @@ def step_layout(keys: Sequence[Key], episode: bool) -> Layout:
     flags = {_STEP_FLAGS[key]: i for i, key in enumerate(keys) if key in _STEP_FLAGS}
     if not (episode or "first" in flags or "last" in flags):
         raise ValueError(
-            f"expected 'is_first' or 'is_last' to mark episodes, got {_list(keys)}. If a step holds "
-            "an observation, an action and the `done` that followed them, use add_transition"
+            f"expected 'is_first' or 'is_last' to mark episodes, got {_list(keys)}. If a step "
+            "holds an observation, an action and the `done` that followed them, use add_transition"
         )
     top = {key: i for i, key in enumerate(keys) if key not in _STEP_FLAGS}
     _refuse_reserved(top)
@@ -104,11 +104,8 @@ def step_layout(keys: Sequence[Key], episode: bool) -> Layout:
 
 
 def transition_layout(keys: Sequence[Key]) -> Layout:
-    for key in _TRANSITION_FLAGS:
-        if key not in keys:
-            raise ValueError(
-                f"{quote(key)} is missing from the transition, which has {_list(keys)}"
-            )
+    if missing := [key for key in _TRANSITION_FLAGS if key not in keys]:
+        raise ValueError(f"{_list(missing)} missing from the transition, which has {_list(keys)}")
     flags = {name: keys.index(key) for key, name in _TRANSITION_FLAGS.items()}
     rest = {key: i for i, key in enumerate(keys) if key not in _TRANSITION_FLAGS}
     top = {key: i for key, i in rest.items() if key[0] != "next"}
@@ -122,7 +119,8 @@ def transition_layout(keys: Sequence[Key]) -> Layout:
                 raise ValueError(f"{quote(key)}: expected the same nesting under 'next'")
     if not top.keys() & under_next.keys():
         raise ValueError(
-            f"expected an observation, which is a key both on top and under 'next', got {_list(keys)}"
+            "expected an observation, which is a key both on top and under 'next', "
+            f"got {_list(keys)}"
         )
     return Layout(flags, top, under_next)
 

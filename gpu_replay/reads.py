@@ -124,7 +124,8 @@ def episodes(columns: Columns | None, max_length: int, replacing: bool, time_maj
 
 def transitions(columns: Columns | None, n_step: int, per_episode: bool) -> Recipe:
     n_step = integer("n_step", n_step)
-    reads, sums = [], []
+    reads: list[Read] = []
+    sums: list[Read] = []
     for key, column in (columns or {}).items():
         role = column.field.role
         if role is not Role.ARRIVAL:

@@ -41,7 +41,8 @@ def flatten(step: Any) -> tuple[tuple[Any, ...], list[Any]]:
     """The leaves of a nested mapping, and a hashable outline of it that `keys_of` can expand."""
     if type(step) is not dict and not isinstance(step, Mapping):
         raise ValueError(f"expected a dict or a TensorDict, got {type(step).__name__}")
-    outline, values = [], []
+    outline: list[Any] = []
+    values = []
     for key, value in step.items():
         if type(value) in _LEAVES or not (type(value) is dict or isinstance(value, Mapping)):
             outline += (key, None)

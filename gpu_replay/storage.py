@@ -81,8 +81,8 @@ class Storage:
         """An empty queue, not yet in `queues`, for which the least recently used makes room."""
         if self.appends_captured:
             raise RuntimeError(
-                "a write is captured in a CUDA graph, whose replays would not index this new window "
-                "length or selector: sample once with each of them before capture"
+                "a write is captured in a CUDA graph, whose replays would not index this new "
+                "window length or selector: sample once with each of them before capture"
             )
         loose = [q for q in self.queues.values() if q is not self.table and not q.captured]
         if len(loose) >= MAX_QUEUES:

@@ -170,8 +170,8 @@ class Writer:
             for i, inner in forms.inner_ends(form):
                 if isinstance(values[i], np.ndarray) and values[i][inner].any():
                     raise ValueError(
-                        f"{quote(inputs[i].key)}: expected one episode, got an episode's end inside "
-                        "it. extend takes several episodes"
+                        f"{quote(inputs[i].key)}: expected one episode, got an episode's end "
+                        "inside it. extend takes several episodes"
                     )
             return values
         if mask is None:

@@ -28,7 +28,7 @@ def pytest_configure(config):
 def _applies(item):
     target = item.callspec.params.get("target") if hasattr(item, "callspec") else None
     if target is None:
-        return INTERPRETED == bool(item.get_closest_marker("interpreter"))
+        return bool(item.get_closest_marker("interpreter")) == INTERPRETED
     if item.get_closest_marker("deferred") and not target.deferred:
         return False
     return not (target.slow and item.get_closest_marker("large"))

@@ -32,7 +32,7 @@ def per_episode(model, ids):
 
 @pytest.fixture(params=[3, 70], ids=["3 envs", "70 envs"])
 def uneven(request, target):
-    """Envs that were masked at different rates: some rings have wrapped, and some are near empty."""
+    """Envs that were masked at different rates: some rings have wrapped, others are near empty."""
     envs, rng = request.param, np.random.default_rng(0)
     buffer, model = target.buffer(envs * 24, num_envs=envs), Model(envs, 24)
     for _ in range(60):

@@ -20,7 +20,8 @@ def assert_no_spills(binaries):
     for binary in binaries:
         usage = binary.usage()
         assert (usage["STACK"], usage["LOCAL"]) == (0, 0), binary.name
-        assert usage["REG"] <= 128, binary.name  # Leaves room for 16 warps on a multiprocessor.
+        if binary.name == "gather":
+            assert usage["REG"] <= 64  # Leaves room for 32 warps on a multiprocessor.
 
 
 def widths(binary, operation):

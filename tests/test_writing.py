@@ -3,6 +3,7 @@
 import gc
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -285,14 +286,24 @@ def test_one_thread_adds_while_another_samples(target):
 
     for number in range(4):
         add(number)
-    adder = threading.Thread(target=lambda: [add(number) for number in range(4, 600)])
-    adder.start()
-    newest = set()
-    while adder.is_alive():
-        batch = buffer.sample(4, 4)
-        assert (batch["image"] == batch["step"][..., None]).all()
-        assert (batch["step"].diff() == 1).all()
-        assert torch.equal(batch["step"].long(), batch["id"] // 2)
-        newest.add(batch["step"].max().item())
-    assert len(newest) > 3
-    assert buffer.stats()["rows_added"] == 1200
+    enough = threading.Event()
+
+    def keep_adding():
+        number = 4
+        while not enough.is_set():
+            add(number)
+            number += 1
+        return number
+
+    with ThreadPoolExecutor(1) as pool:
+        adder, newest = pool.submit(keep_adding), set()
+        try:
+            while len(newest) < 100 and not adder.done():
+                batch = buffer.sample(4, 4)
+                assert (batch["image"] == batch["step"][..., None]).all()
+                assert (batch["step"].diff() == 1).all()
+                assert torch.equal(batch["step"].long(), batch["id"] // 2)
+                newest.add(batch["step"].max().item())
+        finally:
+            enough.set()
+    assert buffer.stats()["rows_added"] == 2 * adder.result()

@@ -40,7 +40,7 @@ class PortableWriter:
         elif not has_envs:
             values = [value[None] for value in values]
 
-        flag = bool if xp is Scalars else _same
+        flag: Any = bool if xp is Scalars else _same
         first, last, terminal, present = [
             None if i is None else flag(values[i])
             for i in (form.first, form.last, form.terminal, form.mask)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from .ring import FAILED, NOWHERE
-from .values import convert, nan, tile_count, tile_of
+from .values import convert, nan, part, tile_count, tile_of
 from .words import noise
 
 
@@ -22,9 +22,9 @@ def gather(
     if program == 0:
         tl.store(state + 1, tl.load(io[0]))
     for i in tl.static_range(len(LOADS)):
-        count = tile_count(rows, LOADS[i].tile)
+        count = tile_count(rows, part(LOADS[i].tile))
         if (program >= 0) & (program < count):
-            _load(io[0], views, columns[i], io[1 + i], program, rows, i, LOADS[i])
+            _load(io[0], views, columns[i], io[1 + i], program, rows, i, part(LOADS[i]))
         program -= count
 
 
@@ -39,7 +39,7 @@ def _load(
     NUMBER: tl.constexpr,
     LOAD: tl.constexpr,
 ) -> None:
-    row, column = tile_of(program, LOAD.tile)
+    row, column = tile_of(program, part(LOAD.tile))
     slot = tl.load(scratch + views + LOAD.view * rows + row, row < rows, NOWHERE)
     inside = column < LOAD.tile.width
     x = tl.load(stored + slot * LOAD.tile.width + column, (slot >= 0) & inside)

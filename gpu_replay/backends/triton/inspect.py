@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from .ring import CLOSED, HEAD, cursor, slot_of
-from .values import bits_of, convert, encode, fetch, flag, locate, tile_count, tile_of, widen
+from .values import bits_of, convert, encode, fetch, flag, locate, part, tile_count, tile_of, widen
 
 
 @triton.jit(do_not_specialize=["num_envs", "size", "lanes", "steps"])
@@ -35,9 +35,9 @@ def inspect(
             tl.store(io[0] + row, opens.to(tl.int64), row < rows)
         program -= count
     for i in tl.static_range(len(CHECKS)):
-        count = tile_count(rows, CHECKS[i].tile)
+        count = tile_count(rows, part(CHECKS[i].tile))
         if (program >= 0) & (program < count):  # noqa: SIM102
-            if _is_bad(io, strides, program, rows, steps, FLAGS, CHECKS[i]):
+            if _is_bad(io, strides, program, rows, steps, FLAGS, part(CHECKS[i])):
                 tl.store(verdict, 1)
         program -= count
 
@@ -63,7 +63,9 @@ def _opens(
     opens |= flag(io, strides, FLAGS.terminal, lane, step - 1, later)
     newest = slot_of(ring, lane, tl.load(cursor(ring, HEAD, lane)) - 1)
     for i in tl.static_range(len(PAIRS)):
-        opens |= _differs(io, strides, columns[i], newest, lane, step, earliest, later, PAIRS[i])
+        opens |= _differs(
+            io, strides, columns[i], newest, lane, step, earliest, later, part(PAIRS[i])
+        )
     return opens
 
 
@@ -85,10 +87,12 @@ def _differs(
         column = block * PAIR.columns + tl.arange(0, PAIR.columns)[None, :]
         inside = column < PAIR.width
         kept = tl.load(stored + newest * PAIR.width + column, earliest & inside)
-        given = fetch(io, strides, PAIR.before, lane, step, column, (earliest | later) & inside)
-        given = bits_of(encode(given, kept.dtype, PAIR.before.codec))
-        previous = fetch(io, strides, PAIR.after, lane, step - 1, column, later & inside)
-        previous = bits_of(encode(previous, kept.dtype, PAIR.after.codec))
+        given = fetch(
+            io, strides, part(PAIR.before), lane, step, column, (earliest | later) & inside
+        )
+        given = bits_of(encode(given, kept.dtype, part(PAIR.before.codec)))
+        previous = fetch(io, strides, part(PAIR.after), lane, step - 1, column, later & inside)
+        previous = bits_of(encode(previous, kept.dtype, part(PAIR.after.codec)))
         changed = (earliest & (given != bits_of(kept))) | (later & (given != previous))
         unequal |= tl.max((changed & inside).to(tl.int32), 1, keep_dims=True)
         block += 1
@@ -105,7 +109,7 @@ def _is_bad(
     FLAGS: tl.constexpr,
     CHECK: tl.constexpr,
 ) -> tl.tensor:
-    row, column = tile_of(program, CHECK.tile)
+    row, column = tile_of(program, part(CHECK.tile))
     lane, step = row // steps, row % steps
     counts = (row < rows) & (step < steps - CHECK.lacks)
     if FLAGS.mask >= 0:
@@ -113,7 +117,7 @@ def _is_bad(
     if FLAGS.ids >= 0:
         counts &= tl.load(locate(io, strides, FLAGS.ids, lane, step), counts) >= 0
     counts &= column < CHECK.tile.width
-    x = widen(fetch(io, strides, CHECK.source, lane, step, column, counts))
+    x = widen(fetch(io, strides, part(CHECK.source), lane, step, column, counts))
     if CHECK.source.codec.bits > 0:
         x = convert(x, tl.float32)
         good = (x >= CHECK.source.codec.low) & (x <= CHECK.source.codec.high)

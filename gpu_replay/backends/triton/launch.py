@@ -11,6 +11,12 @@ from ...device import ALIGNMENT, Device
 WARPS = 4
 THREADS = 32 * WARPS
 
+_OPTIONS = {
+    "num_warps": WARPS,
+    "enable_fp_fusion": False,  # So floats get the bits that the portable backend gives them.
+    "maxnreg": 128,  # Left to pick its own budget, ptxas spills to save a register or two.
+}
+
 _address = torch.Tensor.data_ptr
 
 
@@ -33,8 +39,7 @@ class Launch:
     ) -> None:
         self._device, self._kernel, self._grid = device, kernel, (max(programs, 1), 1, 1)
         self._fixed = fixed
-        # Without fused multiply-adds, floats get the bits that the portable backend gives them.
-        self._options = {"num_warps": WARPS, "enable_fp_fusion": False, **options}
+        self._options = _OPTIONS | options
         # Given an address, the launcher does not ask the driver about each pointer.
         self._fixed_addresses = _addresses(fixed)
         self._runners: dict[tuple[int, ...], Any] = {}

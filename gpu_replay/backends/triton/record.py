@@ -54,11 +54,15 @@ def record(
     of each target in `forms`. A transition takes two times: its optional first row, then its own.
     """
     ring = (books[0], books[1], books[2], num_envs, size)
-    lane = tl.program_id(0).to(tl.int64) * LANES + tl.arange(0, LANES)[:, None]
+    # Even per-env values fill the whole block. Given columns, Triton 3.6 picks a layout that has
+    # each thread scan all of time by itself.
+    offset = tl.zeros((LANES, TIMES), tl.int64) + tl.arange(0, TIMES)[None, :]
+    lane = offset * 0 + tl.program_id(0).to(tl.int64) * LANES + tl.arange(0, LANES)[:, None]
     active = lane < lanes
     env = lane * 0 + _emptiest(ring) if EPISODE else tl.minimum(lane, lanes - 1)
     wanted = flag(io, strides, FLAGS.mask, lane, lane * 0, active) if FLAGS.mask >= 0 else active
     writing = wanted & (tl.load(verdict) == 0)
+    storing = writing & (offset == 0)
     head = tl.load(cursor(ring, HEAD, env))
     tail = tl.load(cursor(ring, TAIL, env))
     opened = tl.load(cursor(ring, OPENED, env))
@@ -70,16 +74,15 @@ def record(
     if TRANSITIONS:
         done = tl.zeros((), tl.int64)
         while done < steps:
-            ahead = done + tl.arange(0, TIMES)[None, :]
-            added += tl.sum(
-                tl.load(scratch + ahead, writing & (ahead < steps), 0), 1, keep_dims=True
-            )
+            ahead = done + offset
+            opening = tl.load(scratch + ahead, writing & (ahead < steps), 0)
+            added += tl.sum(opening, 1, keep_dims=True)
             done += TIMES
     tail = tl.maximum(tail, head + added - size)
 
     start = tl.zeros((), tl.int64)
     while start < (2 * steps if TRANSITIONS else steps):
-        time = start + tl.arange(0, TIMES)[None, :]
+        time = start + offset
         step = time >> 1 if TRANSITIONS else time
         present = writing & (step < steps)
         if TRANSITIONS:
@@ -115,7 +118,7 @@ def record(
             began = tl.associative_scan(began, 1, _larger)
         for q in tl.static_range(len(io) - 3 * QUEUES, len(io), 3):
             queue = (io[q], io[q + 1], io[q + 2])
-            _enqueue(ring, queue, env, pos, slot, pos - began, present, kept, writing)
+            _enqueue(ring, queue, env, pos, slot, pos - began, present, kept, storing)
 
         stored = active & (step < steps)
         row = tl.where(kept, slot, NOWHERE)
@@ -130,8 +133,8 @@ def record(
             tl.store(scratch + (1 + ENDING) * plane + step, tl.where(ends, row, NOWHERE), stored)
         tl.store(scratch + (1 + ROW) * plane + step, row, stored)
 
-        head = tl.max(pos, 1, keep_dims=True) + 1
-        opened = tl.max(began, 1, keep_dims=True)
+        head = _final(pos) + 1
+        opened = _final(began)
         start += TIMES
 
     final = lane * 0 + steps - 1
@@ -139,11 +142,11 @@ def record(
     if TRANSITIONS:
         finished |= flag(io, strides, FLAGS.terminal, lane, final, writing)
     tl.debug_barrier()  # Every warp has its own copy of the cursors, and must have loaded it.
-    tl.store(cursor(ring, HEAD, env), head, writing)
-    tl.store(cursor(ring, TAIL, env), tail, writing)
-    tl.store(cursor(ring, OPENED, env), opened, writing)
+    tl.store(cursor(ring, HEAD, env), head, storing)
+    tl.store(cursor(ring, TAIL, env), tail, storing)
+    tl.store(cursor(ring, OPENED, env), opened, storing)
     closed = tl.where(writing, finished.to(tl.int64) * FINISHED, closed | BROKEN)
-    tl.store(cursor(ring, CLOSED, env), closed, wanted)
+    tl.store(cursor(ring, CLOSED, env), closed, wanted & (offset == 0))
 
 
 @triton.jit
@@ -156,7 +159,7 @@ def _enqueue(
     age: tl.tensor,
     present: tl.tensor,
     kept: tl.tensor,
-    writing: tl.tensor,
+    storing: tl.tensor,
 ) -> None:
     entries, through, header = queue
     push = present & ((age == tl.load(header)) | (age >= tl.load(header + 1)))
@@ -165,7 +168,7 @@ def _enqueue(
     tl.store(entries + slot_of(ring, env, count - 1), start, push & kept)
     tl.store(through + slot, (count & MASK).to(tl.int32), kept)
     tl.debug_barrier()  # The next load of the count follows the caller's next barrier.
-    tl.store(header + PUSHED + env, tl.max(count, 1, keep_dims=True), writing)
+    tl.store(header + PUSHED + env, _final(count), storing)
 
 
 @triton.jit
@@ -174,6 +177,12 @@ def _running(flags: tl.tensor) -> tl.tensor:
     if flags.shape[1] > 1:
         count = tl.cumsum(count, 1)
     return count
+
+
+@triton.jit
+def _final(growing: tl.tensor) -> tl.tensor:
+    """Each env's value at the block's last time, at all times."""
+    return tl.broadcast_to(tl.max(growing, 1, keep_dims=True), growing.shape)
 
 
 @triton.jit

@@ -39,7 +39,7 @@ class TritonSampler:
         views = TALLIES.value + groups * group
 
         def template(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-            """`empty_like` of this takes half the time of `empty`, and gives a contiguous tensor."""
+            """`empty_like` of this is contiguous, and takes half the time of `empty`."""
             return torch.empty((), dtype=dtype, device=device.torch).expand(shape)
 
         planes = 2 if recipe.n_step else len(recipe.shifts)
@@ -71,7 +71,10 @@ class TritonSampler:
         loads = tuple(Load.of(read.view, read.column.field) for read in recipe.reads)
         columns = tuple(read.column.tensor for read in recipe.reads)
         programs = sum(load.tile.programs(rows) for load in loads)
-        self._gather = Launch(device, gather, programs, columns, state, rows, views, loads)
+        # Its bandwidth depends on occupancy, so here ptxas should be thrifty with registers.
+        self._gather = Launch(
+            device, gather, programs, columns, state, rows, views, loads, maxnreg=None
+        )
 
     def __call__(
         self, queue: Queue | None, argument: Any, out: list[torch.Tensor] | None

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from .ring import NOWHERE, report
-from .values import encode, fetch, filled, tile_count, tile_of
+from .values import encode, fetch, filled, part, tile_count, tile_of
 
 
 @triton.jit(do_not_specialize=["lanes", "steps"])
@@ -27,9 +27,9 @@ def scatter(
         tl.store(verdict, 0)
     rows = lanes * steps
     for i in tl.static_range(len(STORES)):
-        count = tile_count(rows, STORES[i].tile)
+        count = tile_count(rows, part(STORES[i].tile))
         if (program >= 0) & (program < count):
-            _store(io, strides, columns[i], program, rows, steps, STORES[i])
+            _store(io, strides, columns[i], program, rows, steps, part(STORES[i]))
         program -= count
 
 
@@ -43,7 +43,7 @@ def _store(
     steps: tl.tensor,
     STORE: tl.constexpr,
 ) -> None:
-    row, column = tile_of(program, STORE.tile)
+    row, column = tile_of(program, part(STORE.tile))
     slot = tl.load(io[0] + (1 + STORE.target) * rows + row, row < rows, NOWHERE)
     mask = (slot >= 0) & (column < STORE.tile.width)
     target = stored + slot * STORE.tile.width + column
@@ -53,7 +53,7 @@ def _store(
         given = mask
         if STORE.front + STORE.back > 0:
             given &= (step >= 0) & (step < steps - STORE.front - STORE.back)
-        value = fetch(io, strides, STORE.source, lane, step, column, given)
-        value = encode(value, x.dtype, STORE.source.codec)
+        value = fetch(io, strides, part(STORE.source), lane, step, column, given)
+        value = encode(value, x.dtype, part(STORE.source.codec))
         x = tl.where(given, value, x) if STORE.front + STORE.back > 0 else value
     tl.store(target, x, mask)

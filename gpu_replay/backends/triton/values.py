@@ -4,6 +4,12 @@ import triton
 import triton.language as tl
 
 
+@triton.constexpr_function
+def part(spec: object) -> object:
+    """Marks a part of a constant as a constant, which Triton 3.6 needs to pass it on."""
+    return spec
+
+
 @triton.jit
 def tile_count(rows: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
     return (rows + (TILE.rows - 1)) // TILE.rows * TILE.across
@@ -57,9 +63,8 @@ def fetch(
     if not SOURCE.dense:
         offset = tl.zeros(column.shape, tl.int64)
         for d in tl.static_range(len(SOURCE.dims)):
-            offset += (column // SOURCE.dims[d][0] % SOURCE.dims[d][1]).to(tl.int64) * SOURCE.dims[
-                d
-            ][2]
+            index = column // SOURCE.dims[d][0] % SOURCE.dims[d][1]
+            offset += index.to(tl.int64) * SOURCE.dims[d][2]
     return tl.load(locate(io, strides, SOURCE.index, lane, step) + offset, mask)
 
 

@@ -123,8 +123,7 @@ class _Plan:
         columns = tuple(storage.columns[put.key].tensor for put in form.puts)
         programs = sum(store.tile.programs(rows) for store in stores)
         last = (tuple(strides), lanes, steps, columns, verdict, fault.counter, stores)
-        # Left to pick its own budget, ptxas spills here on sm_100 to save two registers.
-        self.scatter = Launch(device, scatter, programs, *last, maxnreg=128)
+        self.scatter = Launch(device, scatter, programs, *last)
         del self._tensors
 
     def _tile(self, field: Field, *inputs: int) -> Tile:
@@ -159,9 +158,9 @@ class _Plan:
 
     def _stores(self) -> tuple[Store, ...]:
         stores = []
-        for key, i, *where in self._form.puts:
+        for key, i, target, front, back in self._form.puts:
             field = self._storage.columns[key].field
             source = _NO_SOURCE if i is None else self._sources[i]
             tile = self._tile(field) if i is None else self._tile(field, i)
-            stores.append(Store(source, tile, *where, field.blank))
+            stores.append(Store(source, tile, target, front, back, field.blank))
         return tuple(stores)
