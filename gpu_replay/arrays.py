@@ -16,6 +16,11 @@ Namespace = Any
 """`Scalars`, `Numpy`, or an instance of `Torch`."""
 
 
+def modulo(x: Array, n: Array) -> Array:
+    """`x % n`. NumPy vectorizes `//` by one number but not `%`, which tells on large arrays."""
+    return x - x // n * n if type(x) is np.ndarray and x.size >= 1024 else x % n
+
+
 class Scalars:
     """Python ints and bools that index NumPy arrays. A tenth of NumPy's cost per operation."""
 
@@ -70,13 +75,14 @@ class Numpy:
     @staticmethod
     def search(ends: Array, ranks: Array) -> Array:
         """For each rank below `ends[-1]`, the index of the first end above it."""
-        if len(ranks) < 2048:
+        if len(ranks) < 1024:
             return ends.searchsorted(ranks, "right")
-        # Bisection mispredicts half of its branches. Look up where each rank's bucket begins, and
-        # bisect only for the few ranks that lie beyond an end inside their bucket.
-        bits = (int(ends[-1]) // len(ranks)).bit_length()
-        found = ends.searchsorted(np.arange(0, ends[-1], 1 << bits), "right")[ranks >> bits]
-        (short,) = (ends[found] <= ranks).nonzero()
+        # Bisection mispredicts half of its branches. Count the ends before each rank's bucket, step
+        # past one inside it, and bisect only for the few ranks that lie beyond a second one.
+        bits = (int(ends[-1]) // (4 * len(ends))).bit_length()
+        found = np.bincount((ends >> bits) + 1).cumsum().take(ranks >> bits)
+        found += ends.take(found) <= ranks
+        (short,) = (ends.take(found) <= ranks).nonzero()
         found[short] = ends.searchsorted(ranks[short], "right")
         return found
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import torch
 
-from .arrays import Array
+from .arrays import Array, modulo
 from .device import Device
 from .episodes import BROKEN, TABLE, Queue, Rule
 from .errors import Key, human, quote
@@ -75,7 +75,8 @@ class Storage:
         )
 
     def slot(self, env: Array, pos: Array) -> Array:
-        return pos % self.size if self.num_envs == 1 else env * self.size + pos % self.size
+        offset = modulo(pos, self.size)
+        return offset if self.num_envs == 1 else env * self.size + offset
 
     def new_queue(self, rule: Rule) -> Queue:
         """An empty queue, not yet in `queues`, for which the least recently used makes room."""

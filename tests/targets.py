@@ -42,6 +42,7 @@ class Target:
 
 
 NUMPY = Target("numpy", "portable")
+DEFERRED = Target("torch-deferred", "portable", deferred=True)
 
 if INTERPRETED:
     TARGETS = [
@@ -50,6 +51,6 @@ if INTERPRETED:
         Target("interpreter-deferred-backwards", "triton", deferred=True, backwards=True),
     ]
 else:
-    TARGETS = [NUMPY, Target("torch-deferred", "portable", deferred=True)]
+    TARGETS = [NUMPY, DEFERRED]
     if torch.cuda.is_available():
         TARGETS += [Target(f"cuda-{name}", name, "cuda", True) for name in ("triton", "portable")]

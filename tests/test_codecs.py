@@ -75,3 +75,11 @@ def test_an_action_that_no_transition_supplied_is_the_level_nearest_zero(target)
 def test_a_bad_codec_is_refused(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         Quantize(**options)
+
+
+@pytest.mark.large
+def test_the_noise_of_a_large_batch_does_not_repeat(target):
+    buffer = target.buffer(1, codecs={"x": Quantize(bits=1, noise=True)})
+    buffer.add({"x": np.zeros(300_001, np.uint8), "is_last": False})
+    noise = buffer.sample(10, 1)["x"][:, 0].cpu().numpy()
+    assert np.abs(np.corrcoef(noise) - np.eye(10)).max() < 0.01

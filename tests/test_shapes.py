@@ -8,7 +8,7 @@ from gpu_replay import PerEpisode, Quantize
 from gpu_replay.dtypes import SUPPORTED, carried
 
 from .helpers import assert_same_bits, distinct, numbered, transition
-from .targets import NUMPY
+from .targets import DEFERRED, NUMPY
 
 DTYPES = sorted(SUPPORTED, key=str)
 
@@ -140,3 +140,25 @@ def test_positions_and_counts_may_pass_32_bits(target, start):
         assert distinct(batch["step"]) == {(4, 5), (6, 7), (7, 8), (10, 11)}
         assert torch.equal(batch["id"] // 2, batch["step"] + start)
     assert distinct(buffer.sample_episodes(64, 3)["step"][:, 0]) == {4, 6, 9, 10}
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("count", [1000, 5000, 70_000])
+def test_large_batches_from_uneven_envs_are_right_and_stay_so(target, count):
+    """The host changes its way to search, to gather and to allocate as batches grow."""
+    rng = np.random.default_rng(0)
+    masks = rng.random((200, 300)) < rng.choice([0, 0.01, 0.02, 1], 300)
+    buffers = [each.buffer(300 * 150, num_envs=300) for each in (target, DEFERRED)]
+    for buffer in buffers:
+        for mask, pos in zip(masks, masks.cumsum(0) - 1, strict=True):
+            ids = pos * 300 + np.arange(300)
+            buffer.add({"obs": ids[:, None].repeat(9, 1), "is_last": pos % 7 == 6}, mask=mask)
+    batches = [buffers[0].sample_transitions(count) for _ in range(3)]
+    views = [batch["obs"][:, 0] for batch in batches]
+    for batch in batches:
+        assert_same_bits(batch, buffers[1].sample_transitions(count))
+        assert (batch["next", "obs"] == batch["id"][:, None] + 300).all()
+    ids = [batch["id"] for batch in batches]
+    del batch, batches
+    buffers[0].sample_transitions(count)
+    assert all(map(torch.equal, views, ids))

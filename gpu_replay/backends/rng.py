@@ -20,10 +20,14 @@ ROUNDS = 40
 
 
 def mix(x: Array) -> Array:
-    """splitmix64's finalizer on int64 arrays. The masks turn signed shifts into logical ones."""
-    x = (x ^ ((x >> 30) & (2**34 - 1))) * MIX_1
-    x = (x ^ ((x >> 27) & (2**37 - 1))) * MIX_2
-    return x ^ ((x >> 31) & (2**33 - 1))
+    """splitmix64's finalizer, in place on an int64 array."""
+    for shift, factor in ((30, MIX_1), (27, MIX_2), (31, None)):
+        high = x >> shift
+        high &= 2 ** (64 - shift) - 1  # Turns the signed shift into a logical one.
+        x ^= high
+        if factor:
+            x *= factor
+    return x
 
 
 def words_used(recipe: Recipe, batch_size: int) -> int:

@@ -2,6 +2,7 @@
 
 import math
 import weakref
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 import numpy as np
@@ -15,8 +16,10 @@ from ...schema import Shape
 from ...storage import Column
 from .words import Noise
 
+_THREADED = 1 << 17
+"""From so many bytes on, torch's threads make up for its overhead,"""
 _LARGE = 1 << 19
-"""From so many bytes on, torch's threads make up for its overhead, and fresh pages cost time."""
+"""and from so many, the allocator hands out fresh pages."""
 _CHUNK = 1 << 20
 """Decode so many values at a time on the host, so that each pass finds them in the cache."""
 
@@ -29,11 +32,15 @@ class View(NamedTuple):
     failed: Array | None
 
 
+def _writable(out: torch.Tensor) -> AbstractContextManager[object]:
+    return torch.inference_mode() if out.is_inference() else nullcontext()
+
+
 def deliver(result: Array, out: torch.Tensor) -> None:
     if isinstance(result, np.ndarray):
         out.numpy()[...] = result
     else:
-        with torch.inference_mode(out.is_inference()):
+        with _writable(out):
             out.copy_(result)
 
 
@@ -64,28 +71,28 @@ class Gather:
         self.device, self.column, self.field = device, column, column.field
         self.shape = (*shape, *self.field.shape)
         self.recycler = recycler
-        large = math.prod(self.shape) * self.field.dtype.itemsize >= _LARGE
+        self.stored = dtypes.carried(column.tensor).view(len(column.tensor), self.field.width)
+        nbytes = math.prod(self.shape) * self.field.dtype.itemsize
         carried = dtypes.carrier(self.field.dtype) != self.field.dtype
-        self.small = not (device.remote or large or carried or self.field.codec)
-        self.large = large
+        self.small = not (device.remote or nbytes >= _THREADED or carried or self.field.codec)
+        self.large = nbytes >= _LARGE and not device.remote
 
     def __call__(self, view: View, noise: Noise | None, out: torch.Tensor | None) -> torch.Tensor:
         slots, keep, failed = view
-        if self.small:  # Slots are in range; "clip" only spares NumPy a buffer behind `out`.
-            rows = self.column.array.take(slots, 0, None if out is None else out.numpy(), "clip")
+        if self.small:  # Slots are in range; "wrap" only spares NumPy a buffer behind `out`.
+            rows = self.column.array.take(slots, 0, None if out is None else out.numpy(), "wrap")
             if keep is not None:
                 rows[~keep] = 0
             return torch.from_numpy(rows) if out is None else out
 
-        field, remote = self.field, self.device.remote
-        if out is None and self.large and not remote:
+        field, stored, remote = self.field, self.stored, self.device.remote
+        if out is None and self.large:
             out = self.recycler.empty(self.shape, field.dtype)
         elif out is None:
             out = torch.empty(self.shape, dtype=field.dtype, device=self.device.torch)
         index = slots.reshape(-1) if remote else torch.from_numpy(slots.reshape(-1))
-        stored = dtypes.carried(self.column.tensor).view(len(self.column.tensor), field.width)
-        with torch.inference_mode(out.is_inference()):
-            rows = out.view(len(index), field.width)
+        with _writable(out):
+            rows = out.view(index.numel(), field.width)
             if field.codec is None:
                 torch.index_select(stored, 0, index, out=dtypes.carried(rows))
             else:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ...arrays import Array, Namespace, Scalars
+from ...arrays import Array, Namespace, Scalars, modulo
 from ...episodes import FIRST, LAST, TERMINAL, Queue
 from ...errors import Key
 from ...reads import Recipe
@@ -56,7 +56,7 @@ class PortableSampler:
             marks, views = self._transitions(drawn, argument)
         else:
             marks, views = self._windows(drawn)
-        noise = Noise(self.device, words[-1:]) if self.recipe.noisy else None
+        noise = Noise(words[-1:]) if self.recipe.noisy else None
         if out is None:
             tensors = marks if self.device.remote else list(map(torch.from_numpy, marks))
             return tensors + [gather(views[view], noise, None) for gather, view in self.gathers]
@@ -98,7 +98,7 @@ class PortableSampler:
         self.words.advance(self.used if ok is None else ok[0] * self.used)
 
         if self.recipe.replace:
-            rank = words[:count] % total
+            rank = modulo(words[:count], total)
         else:
             rank = shuffled(xp, count, total, words[:ROUNDS])
         if self.single:

@@ -52,17 +52,19 @@ def shuffled(xp: Namespace, count: int, total: Array, keys: Array) -> Array:
 
 
 class Noise:
-    """Uniform int16 values, all seeded by one word of the stream."""
+    """Uniform int16 values, all seeded by one word of the stream.
 
-    def __init__(self, device: Device, seed: Array) -> None:
-        self._xp, self._seed, self._used = device.xp, seed, 0
-        self._generator = None if device.remote else np.random.SFC64(seed.item())
+    They are hashed in torch even on the host, where its threads share the work.
+    """
+
+    def __init__(self, seed: Array) -> None:
+        self._start = seed if isinstance(seed, torch.Tensor) else torch.from_numpy(seed)
+        self._steps: torch.Tensor | None = None
 
     def draw(self, like: torch.Tensor) -> torch.Tensor:
         count = -(-like.numel() // 4)
-        if self._generator is not None:  # A sixth of the time that `mix` would take.
-            words = torch.from_numpy(self._generator.random_raw(count).view(np.int64))
-        else:
-            words = mix((self._xp.arange(count) + self._used) * GOLDEN + self._seed)
-            self._used += count
+        if self._steps is None or len(self._steps) <= count:
+            self._steps = torch.arange(count + 1, device=like.device).mul_(GOLDEN)
+        words = mix(self._steps[:count] + self._start)
+        self._start = self._start + self._steps[count]
         return words.view(torch.int16)[: like.numel()].view(like.shape)
