@@ -1,6 +1,6 @@
 """The workloads: full buffers, and a cycle of one add for all envs and then one sample."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -22,34 +22,31 @@ class Workload:
     cross_episodes: bool = False
     time_major: bool = False
     codec: Quantize | None = None
-    gpu_rows: int | None = field(default=None, kw_only=True)
+    gpu_rows: int | None = None
 
     def capacity(self, device: str) -> int:
         rows = self.gpu_rows if device == "cuda" and self.gpu_rows else self.rows
         return rows // self.envs * self.envs
 
     def steps(self, start: int, count: int) -> dict[str, np.ndarray]:
-        """Rows `start` to `start + count` of every env, as `[envs, count, ...]`.
+        """Rows `start` to `start + count` of every env, as `[envs, count, ...]`."""
+        return {"obs": self.observations(count), **self.labels(start, count)}
 
-        Column 0 of `action` is the row's number in its env and column 1 the env's, so that a
+    def observations(self, count: int) -> np.ndarray:
+        rng, shape = np.random.default_rng(count), (self.envs, count, *self.obs)
+        return rng.integers(0, 256, shape, np.uint8) if self.codec else rng.random(shape, "float32")
+
+    def labels(self, start: int, count: int) -> dict[str, np.ndarray]:
+        """Column 0 of `action` is the row's number in its env and column 1 the env's, so that a
         batch can be checked. Envs end their episodes at different times.
         """
-        rng = np.random.default_rng(start)
-        lead = (self.envs, count)
+        rng, lead = np.random.default_rng(start), (self.envs, count)
         env, row = np.indices(lead)
         row += start
-        if self.codec:
-            obs = np.frombuffer(rng.bytes(np.prod(lead + self.obs)), np.uint8).copy()
-        else:
-            obs = rng.random(lead + self.obs, np.float32)
         action = rng.random((*lead, self.action), np.float32)
         action[..., 0], action[..., 1] = row, env
-        return {
-            "obs": obs.reshape(lead + self.obs),
-            "action": action,
-            "reward": rng.random(lead, np.float32),
-            "is_last": self.is_last(env, row),
-        }
+        reward = rng.random(lead, np.float32)
+        return {"action": action, "reward": reward, "is_last": self.is_last(env, row)}
 
     def buffer(self, device, capacity: int, **options) -> ReplayBuffer:
         codecs = {"obs": self.codec} if self.codec else None

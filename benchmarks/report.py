@@ -1,0 +1,94 @@
+"""Runs the benchmarks, writes their figures to a JSON file, and prints them as Markdown tables.
+
+python -m benchmarks.report [--device cpu] [--output FILE] [pytest options]
+"""
+
+import argparse
+import datetime
+import json
+import os
+import platform
+import subprocess
+import sys
+import tempfile
+from importlib import metadata
+from pathlib import Path
+
+import torch
+
+ROOT = Path(__file__).resolve().parent.parent
+PACKAGES = ("torch", "triton", "tensordict", "numpy", "torchrl", "flashbax", "jax", "cpprb")
+
+
+def start_pytest(*arguments: object, **options) -> subprocess.Popen:
+    return subprocess.Popen(
+        [sys.executable, "-m", "pytest", *map(str, arguments)], cwd=ROOT, **options
+    )
+
+
+def environment(device: str) -> dict:
+    found = {dist.name.lower(): dist.version for dist in metadata.distributions()}
+    return {
+        "date": datetime.date.today().isoformat(),
+        "device": torch.cuda.get_device_name() if device == "cuda" else "cpu",
+        "cores": os.cpu_count(),
+        "versions": {"python": platform.python_version()}
+        | ({"cuda": torch.version.cuda} if device == "cuda" else {})
+        | {name: found[name] for name in PACKAGES if name in found},
+    }
+
+
+def figures(path: Path) -> dict:
+    """From pytest-benchmark's JSON: `{group: {row: {column: figure}}}`, and the processor."""
+    if not path.exists() or not path.stat().st_size:
+        return {"figures": {}}
+    run, groups = json.loads(path.read_text(encoding="utf-8")), {}
+    for benchmark in run["benchmarks"]:
+        info = benchmark["extra_info"]
+        if "microseconds" not in info or "row" not in info:  # It failed, or was interrupted.
+            continue
+        row = groups.setdefault(benchmark["group"], {}).setdefault(info["row"], {})
+        row[info["column"]] = round(info.get("figure", info["microseconds"]), 1)
+    return {"processor": run["machine_info"]["cpu"].get("brand_raw"), "figures": groups}
+
+
+def benchmark_arguments(device: str, raw: Path) -> list[str]:
+    """The figures that matter most come first."""
+    files = [f"benchmarks/test_{name}.py" for name in ("cycle", "limits", "calls")]
+    return [*files, "-q", "--benchmark-quiet", f"--device={device}", f"--benchmark-json={raw}"]
+
+
+def tables(groups: dict) -> str:
+    lines = []
+    for group, rows in groups.items():
+        columns = list(dict.fromkeys(column for row in rows.values() for column in row))
+        title = group if group == "bandwidth" else f"{group}, µs"
+        lines += ["", f"| {title} | {' | '.join(columns)} |", "|---" + "|--:" * len(columns) + "|"]
+        for name, row in rows.items():
+            cells = [f"{row[column]:,.0f}" if column in row else "" for column in columns]
+            lines.append(f"| {name} | {' | '.join(cells)} |")
+    return "\n".join(lines)
+
+
+def save(report: dict, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(report, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+    print(tables(report["figures"]), f"\n\nWritten to {path}")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--output", type=Path, help="default: benchmarks/results/DEVICE.json")
+    options, rest = parser.parse_known_args()
+    with tempfile.TemporaryDirectory() as folder:
+        raw = Path(folder, "raw.json")
+        status = start_pytest(*benchmark_arguments(options.device, raw), *rest).wait()
+        if status == 0:
+            output = options.output or ROOT / "benchmarks" / "results" / f"{options.device}.json"
+            save(environment(options.device) | figures(raw), output)
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(main())
