@@ -74,7 +74,7 @@ def main() -> int | str:
     output = parser.parse_args().output
     if not torch.cuda.is_available():
         return "torch finds no CUDA device. `python -m benchmarks.report` measures the CPU."
-    tests = run_tests(sorted(ROOT.glob("tests/test_*.py")), "cuda", start + TESTS_END)
+    tests = run_tests(sorted(ROOT.glob("tests/**/test_*.py")), "cuda", start + TESTS_END)
     report = environment("cuda") | {"tests": tests} | run_benchmarks("cuda", start + BENCHMARKS_END)
     save(report | {"seconds": round(time.monotonic() - start)}, output)
     parts = {name: report[name] for name in ("tests", "benchmarks")}

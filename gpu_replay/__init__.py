@@ -2,7 +2,18 @@
 
 from .buffer import ReplayBuffer
 from .codecs import Quantize
+from .episodic import EpisodeBuffer
 from .errors import NotEnoughData
+from .mixing import Mixture
+from .reads import Read
 from .selectors import PerEpisode
 
-__all__ = ["NotEnoughData", "PerEpisode", "Quantize", "ReplayBuffer"]
+__all__ = [
+    "EpisodeBuffer",
+    "Mixture",
+    "NotEnoughData",
+    "PerEpisode",
+    "Quantize",
+    "Read",
+    "ReplayBuffer",
+]

@@ -1,44 +1,55 @@
 """The tensors of a batch, into and out of a TensorDict."""
 
 from collections.abc import Sequence
-from typing import Any
+from itertools import takewhile
+from typing import Any, NamedTuple
 
 import torch
 from tensordict import TensorDict, TensorDictBase
+from torch.autograd.graph import increment_version
 
 from .dtypes import label
 from .errors import Key, quote
-from .reads import Output
-from .schema import Shape
-
-Tree = list[tuple[str, Any]]
-"""Each name with the number of its tensor, or with another Tree."""
+from .recipes import Output
 
 
-def _tree(numbered: list[tuple[Key, int]]) -> Tree:
-    tree: Tree = []
-    for name in dict.fromkeys(key[0] for key, _ in numbered):
-        inner = [(key[1:], i) for key, i in numbered if key[0] == name]
-        tree.append((name, _tree(inner) if inner[0][0] else inner[0][1]))
-    return tree
+class Tree(NamedTuple):
+    """One TensorDict of a batch."""
+
+    batch_size: torch.Size
+    entries: list[tuple[str, Any]]
+    """Each name with the number of its tensor, or with another Tree."""
+
+
+def tree_of(outputs: Sequence[Output], numbers: Sequence[int], depth: int = 0) -> Tree:
+    """The batch size is as much of the leading shapes as all tensors in the tree share."""
+    entries: list[tuple[str, Any]] = []
+    for name in dict.fromkeys(outputs[i].key[depth] for i in numbers):
+        inner = [i for i in numbers if outputs[i].key[depth] == name]
+        nested = len(outputs[inner[0]].key) > depth + 1
+        entries.append((name, tree_of(outputs, inner, depth + 1) if nested else inner[0]))
+    dimensions = zip(*(outputs[i].lead for i in numbers), strict=True)
+    shared = takewhile(lambda sizes: len(set(sizes)) == 1, dimensions)
+    return Tree(torch.Size(sizes[0] for sizes in shared), entries)
 
 
 class Batch:
     """The keys, shapes and dtypes of one call's result."""
 
-    def __init__(self, outputs: Sequence[Output], shape: Shape, device: torch.device) -> None:
-        self.shape, self.device = torch.Size(shape), device
-        self.specs = [(torch.Size(shape + out.shape), out.dtype) for out in outputs]
+    def __init__(self, outputs: Sequence[Output], device: torch.device) -> None:
+        self.device = device
+        self.specs = [(torch.Size(out.lead + out.row), out.dtype) for out in outputs]
         self._keys = [out.key for out in outputs]
-        self._tree = _tree([(key, i) for i, key in enumerate(self._keys)])
+        self._tree = tree_of(outputs, range(len(outputs)))
 
     def wrap(self, tensors: Sequence[torch.Tensor], tree: Tree | None = None) -> TensorDict:
+        batch_size, nodes = tree or self._tree
         entries = {
             name: tensors[node] if type(node) is int else self.wrap(tensors, node)
-            for name, node in tree or self._tree
+            for name, node in nodes
         }
         # The constructor would check again what the specs guarantee, at ten times the cost.
-        return TensorDict._new_unsafe(entries, self.shape, self.device, nested=False)
+        return TensorDict._new_unsafe(entries, batch_size, self.device, nested=False)
 
     def unwrap(self, out: Any) -> list[torch.Tensor]:
         """The tensors of `out`, once it is certain that this call can write into them."""
@@ -76,6 +87,13 @@ class Batch:
             if tensor.data_ptr() and owners.setdefault(tensor.data_ptr(), key) != key:
                 other = quote(owners[tensor.data_ptr()])
                 raise ValueError(f"out[{quote(key)}]: expected memory of its own, got {other}'s")
+
+
+def overwritten(tensors: Sequence[torch.Tensor]) -> None:
+    """Lets autograd notice if it still needed the batch that these tensors held."""
+    for tensor in tensors:
+        if not tensor.is_inference():
+            increment_version(tensor)
 
 
 def _describe(tensor: Any) -> str:

@@ -1,6 +1,6 @@
 """ReplayBuffer: the public calls."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from typing import Any, Literal
 
@@ -9,27 +9,28 @@ import torch
 from tensordict import TensorDict
 from torch.compiler import is_compiling
 
-from . import backends, compiling
+from . import backends, compiling, moving
 from .backends.portable import survey
+from .backends.rng import key_of
 from .codecs import Quantize
-from .device import Device, untraced
+from .device import Device, present, untraced
 from .dtypes import label
 from .errors import LIMIT, human, integer, quote
-from .reads import Request
+from .recipes import Request
 from .sampling import Reader
 from .schema import as_key
-from .selectors import PerEpisode, is_per_episode
+from .selectors import PerEpisode
+from .source import Fields, Pad, Shift, Source, window_options
 from .writing import EPISODE, ROWS, TRANSITIONS, Writer
 
 Steps = Mapping[Any, Any]
 """A dict or TensorDict, nested or flat, of tensors, NumPy arrays or Python numbers."""
-Pad = Literal["edge", "zero"] | None
-Shift = Mapping[Any, int] | None
 
-_REAL = (float, int, np.floating)
+FORMAT = 1
+"""The version of a pickle. Every later release must open it."""
 
 
-class ReplayBuffer:
+class ReplayBuffer(Source):
     """Experience in preallocated tensors on one device, with a ring of rows per env.
 
     A row holds an observation, the reward and flags that arrived with it, and what the agent did
@@ -43,6 +44,8 @@ class ReplayBuffer:
         seed: By default a draw from torch's global generator. One seed gives the same batches on
             every device and backend.
         codecs: A `Quantize` for each field that is to be stored in a byte per value.
+        host: Fields that a GPU keeps in pinned host memory, where the same kernels read them.
+            "auto" picks the widest, if the buffer would take over 40% of the GPU's free memory.
         backend: "auto" is "triton" on CUDA where that works, and "portable" otherwise.
     """
 
@@ -54,12 +57,14 @@ class ReplayBuffer:
         device: torch.device | str | int | None = None,
         seed: int | None = None,
         codecs: Mapping[Any, Quantize] | None = None,
+        host: Collection[Any] | Literal["auto"] = (),
         backend: Literal["auto", "triton", "portable"] = "auto",
     ) -> None:
         self._num_envs = None if num_envs is None else integer("num_envs", num_envs)
-        count = self._num_envs or 1
-        size = integer("capacity", capacity, count, count * LIMIT) // count
-        self._capacity = size * count
+        size = self._ring_size(capacity)
+        if isinstance(host, str) and host != "auto":
+            raise ValueError(f"host: expected 'auto' or a list of keys, got {host!r}")
+        hosted = None if host == "auto" else [as_key(key) for key in host]
         by_key = {as_key(key): codec for key, codec in (codecs or {}).items()}
         for key, codec in by_key.items():
             if not isinstance(codec, Quantize):
@@ -68,18 +73,19 @@ class ReplayBuffer:
                 raise ValueError(f"codecs[{quote(key)}]: rewards are always stored as float32")
         self._device = Device(device)
         self._backend, factory = backends.choose(backend, self._device)
+        self._portable = backend == "portable"
         if seed is None:
             seed = int(torch.randint(2**62, (), device="cpu"))
         seed = integer("seed", seed, -(2**63), 2**64 - 1)
-        envs = () if num_envs is None else (count,)
-        self._writer = Writer(self._device, envs, size, by_key, partial(factory, seed=seed))
+        envs = () if self._num_envs is None else (self._num_envs,)
+        self._writer = Writer(self._device, envs, size, by_key, hosted, key_of(seed), factory)
         self._reader = Reader(self._writer)
         self._handle = compiling.Handle(self._reader)
 
     @property
     def capacity(self) -> int:
         """Rows over all envs: the requested number, rounded down to a multiple of `num_envs`."""
-        return self._capacity
+        return self._writer.size * (self._num_envs or 1)
 
     @property
     def num_envs(self) -> int | None:
@@ -134,78 +140,51 @@ class ReplayBuffer:
         """
         self._writer.update(ids, values)
 
-    def sample(
-        self,
-        batch_size: int,
-        length: int,
-        *,
-        cross_episodes: bool = False,
-        pad: Pad = None,
-        shift: Shift = None,
-        time_major: bool = False,
-        by: PerEpisode | None = None,
-        out: TensorDict | None = None,
-    ) -> TensorDict:
-        """Windows of `length` consecutive rows of one env, uniform over all valid windows.
+    @untraced
+    def evict(self, rows: int | Sequence[int]) -> None:
+        """Drop so many of the oldest rows of every env, or a number for each.
 
-        The batch has the fields, `id`, `valid`, `is_first`, `is_last` and `is_terminal`.
+        An env that has no more is left empty, and its next row starts an episode.
+        """
+        count = self._num_envs or 1
+        if np.shape(rows) not in ((), (count,)):
+            raise ValueError(f"rows: expected one number or {count}, got {rows!r}")
+        numbers = [integer("rows", n, 0) for n in np.ravel(rows).tolist()]
+        with self._device:
+            if self._writer.backend:
+                self._writer.backend.storage.evict(numbers)
 
-        Args:
-            cross_episodes: Let windows run over the end of an episode.
-            pad: Count a whole, finished episode that is too short as one window, filled up with
-                its last row ("edge") or with zeros ("zero").
-            shift: Read these fields so many rows later, or earlier if negative. Beyond the ends of
-                a row's episode they are zero.
-            time_major: Return `[length, batch_size]`.
-            by: `PerEpisode()` makes episodes equally likely, not windows.
-            out: An earlier batch of the same call, to overwrite and return.
+    @untraced
+    def resize(
+        self, capacity: int | float, *, dtypes: Mapping[Any, torch.dtype] | None = None
+    ) -> None:
+        """Move to new storage, which keeps each env's newest rows and their ids.
+
+        `dtypes` widens fields on the way. Both storages must fit at once, or nothing changes.
 
         Raises:
-            NotEnoughData: There is no valid window.
+            RuntimeError: A call was captured in a CUDA graph, which holds the old addresses.
         """
-        shifts = () if shift is None else _items(shift)
-        request = ("sample", length, cross_episodes, pad, shifts, time_major, is_per_episode(by))
-        return self._sample(request, batch_size, 0.0, out)
+        size, writer = self._ring_size(capacity), self._writer
+        with self._device:
+            if self._device.captured:
+                raise RuntimeError("resize: a CUDA graph has captured this buffer's addresses")
+            fields = moving.widened(writer.fields, dtypes or {})
+            if writer.backend is None:
+                writer.size = size
+                return
+            self._reader.poll()
+            writer.allocate(fields, size, partial(moving.copy, writer.backend.storage))
+            self._device.wait()  # For the copy, before the old storage is given up.
+            self._reader.forget()
 
-    def sample_transitions(
-        self,
-        batch_size: int,
-        *,
-        n_step: int = 1,
-        gamma: float = 0.99,
-        by: PerEpisode | None = None,
-        out: TensorDict | None = None,
-    ) -> TensorDict:
-        """Uniform transitions, in the form that `add_transition` takes.
-
-        `next` is k <= `n_step` rows on, cut at the episode's end or the newest row. Its `reward`
-        is the discounted sum. `bootstrap` is `gamma**k`, or 0 if that row is terminal.
-
-        Raises:
-            NotEnoughData: No episode has two live rows.
-        """
-        if not (isinstance(gamma, _REAL) and 0 <= gamma <= 1):
-            raise ValueError(f"gamma: expected a number from 0 to 1, got {gamma!r}")
-        request = ("sample_transitions", n_step, is_per_episode(by))
-        return self._sample(request, batch_size, float(gamma), out)
-
-    def sample_episodes(
-        self,
-        batch_size: int,
-        max_length: int,
-        *,
-        replace: bool = True,
-        time_major: bool = False,
-        out: TensorDict | None = None,
-    ) -> TensorDict:
-        """Whole, finished episodes, uniformly, padded with zeros to `max_length` rows.
-
-        Raises:
-            NotEnoughData: There is none or, without `replace`, fewer than `batch_size`.
-            ValueError: An episode is longer than `max_length`.
-        """
-        request = ("sample_episodes", max_length, replace, time_major)
-        return self._sample(request, batch_size, 0.0, out)
+    def to(self, device: torch.device | str | int) -> "ReplayBuffer":
+        """A copy on `device`, as a pickle would load there. If it is there already, itself."""
+        if Device(device).torch == self.device:
+            return self
+        copy = ReplayBuffer.__new__(ReplayBuffer)
+        copy.__setstate__(self.__getstate__() | {"device": str(torch.device(device))})
+        return copy
 
     def read(
         self,
@@ -215,6 +194,7 @@ class ReplayBuffer:
         cross_episodes: bool = False,
         pad: Pad = None,
         shift: Shift = None,
+        fields: Fields = None,
         time_major: bool = False,
         out: TensorDict | None = None,
     ) -> TensorDict:
@@ -229,9 +209,8 @@ class ReplayBuffer:
         shape = tuple(ids.shape if isinstance(ids, torch.Tensor) else np.shape(ids))
         if len(shape) != 1 or not shape[0]:
             raise ValueError(f"ids: expected a vector with one id per window, got shape {shape}")
-        shifts = () if shift is None else _items(shift)
-        request = ("read", length, cross_episodes, pad, shifts, time_major, False)
-        return self._sample(request, shape[0], ids, out)
+        options = window_options(length, cross_episodes, pad, shift, fields, time_major, None)
+        return self._sample(("read", *options), shape[0], ids, out)
 
     def can_sample(
         self,
@@ -240,23 +219,19 @@ class ReplayBuffer:
         cross_episodes: bool = False,
         pad: Pad = None,
         shift: Shift = None,
+        fields: Fields = None,
         time_major: bool = False,
         by: PerEpisode | None = None,
     ) -> bool:
         """Whether that `sample` would find a window; 2 rows are a transition. May wait."""
-        shifts = () if shift is None else _items(shift)
-        request = ("sample", length, cross_episodes, pad, shifts, time_major, is_per_episode(by))
-        return self._reader.can_sample(request)
+        options = window_options(length, cross_episodes, pad, shift, fields, time_major, by)
+        return self._reader.can_sample(("sample", *options))
 
     @untraced
     def check(self) -> None:
         """Wait for the device, and raise an error that it has reported, if there is one."""
         with self._device:
-            self._device.wait()
-            for fault in self._writer.faults.values():
-                fault.poll()
-            for kind in self._reader.kinds.values():
-                kind.poll()
+            self._reader.poll()
 
     @untraced
     def stats(self) -> dict[str, Any]:
@@ -290,13 +265,56 @@ class ReplayBuffer:
             f"num_envs={self.num_envs}, device='{self.device}', backend='{self.backend}', "
             f"memory={human(stats['bytes'])})"
         ]
-        for field, nbytes in zip(self._writer.fields.values(), stats["field_bytes"].values()):  # noqa: B905
+        for column in self._writer.backend.storage.columns.values() if self._writer.backend else ():
+            field, nbytes = column.field, column.tensor.nbytes
             codec = f" in {field.codec.bits} bits" if field.codec else ""
             kind = f"{label(field.dtype)}{list(field.shape)}{codec}"
-            lines.append(f"  {'.'.join(field.key)}: {kind}, {human(nbytes)}")
+            place = " on the host" if column.host else ""
+            lines.append(f"  {'.'.join(field.key)}: {kind}, {human(nbytes)}{place}")
         if stats["bytes"]:
             lines.append(f"  (bookkeeping: {human(stats['bookkeeping_bytes'])})")
         return "\n".join(lines)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Only the live rows, on the CPU."""
+        writer = self._writer
+        with self._device:
+            return {
+                "format": FORMAT,
+                "capacity": self.capacity,
+                "num_envs": self._num_envs,
+                "device": str(self.device),
+                "key": writer.key,
+                "codecs": {key: moving.dump_codec(codec) for key, codec in writer.codecs.items()},
+                "host": writer.host,
+                "portable": self._portable,
+                "storage": moving.dump(writer.backend.storage) if writer.backend else None,
+            }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state["format"] > FORMAT:
+            raise ValueError(f"this buffer has format {state['format']}: upgrade gpu_replay")
+        codecs = {key: moving.load_codec(codec) for key, codec in state["codecs"].items()}
+        ReplayBuffer.__init__(
+            self,
+            state["capacity"],
+            num_envs=state["num_envs"],
+            device=present(state["device"]),
+            seed=0,
+            codecs=codecs,
+            host="auto" if state["host"] is None else state["host"],
+            backend="portable" if state["portable"] else "auto",
+        )
+        writer, dumped = self._writer, state["storage"]
+        writer.key = state["key"]
+        if dumped is not None:
+            with self._device:
+                fields = moving.fields_of(dumped, codecs)
+                writer.allocate(fields, writer.size, partial(moving.restore, dumped))
+
+    def _ring_size(self, capacity: int | float) -> int:
+        count = self._num_envs or 1
+        return integer("capacity", capacity, count, count * LIMIT) // count
 
     def _sample(self, request: Request, batch_size: int, argument: Any, out: Any) -> TensorDict:
         if is_compiling():
@@ -304,7 +322,4 @@ class ReplayBuffer:
         return self._reader.sample(request, batch_size, argument, out)
 
 
-def _items(shift: Mapping[Any, int]) -> tuple[tuple[Any, int], ...]:
-    if not isinstance(shift, (dict, Mapping)):
-        raise ValueError(f"shift: expected a dict such as {{'action': -1}}, got {shift!r}")
-    return tuple(shift.items())
+torch.serialization.add_safe_globals([ReplayBuffer])

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from .arrays import Array, Namespace
+from .dtypes import DECODED
 from .errors import integer
 
 
@@ -32,7 +33,7 @@ class Quantize:
     dtype: torch.dtype = torch.float32
 
     def __post_init__(self) -> None:
-        if self.dtype not in (torch.float32, torch.float16, torch.bfloat16):
+        if self.dtype not in DECODED:
             raise ValueError(f"dtype: expected float32, float16 or bfloat16, got {self.dtype!r}")
         low, high = float(self.low), float(self.high)
         if not (low < high and max(-low, high, high - low) <= torch.finfo(self.dtype).max):

@@ -3,14 +3,15 @@
 import itertools
 import operator
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from tensordict import TensorDict
 
-from .errors import quote
-from .reads import Request
+from .batches import Tree, tree_of
+from .errors import Key, quote
+from .recipes import Request
 from .sampling import Reader
 
 
@@ -48,11 +49,7 @@ def sample_op(
     gamma: float,
 ) -> None:
     handle = _HANDLES[name]
-    dense = [tensor.contiguous() for tensor in out]  # The compiler may pick other strides.
-    handle.reader.fill(handle.requests[request], batch_size, gamma if ids is None else ids, dense)
-    for tensor, result in zip(out, dense, strict=True):
-        if result is not tensor:
-            tensor.copy_(result)
+    handle.reader.fill(handle.requests[request], batch_size, gamma if ids is None else ids, out)
 
 
 @sample_op.register_fake
@@ -67,7 +64,21 @@ def _prepare(name: str, request: Request) -> tuple[Any, ...]:
     recipe = handle.reader.prepare(request)
     handle.requests[repr(request)] = request
     torch._dynamo.mark_static_address(handle.token)
-    return repr(request), recipe.shape(-1), tuple(map(tuple, recipe.outputs))
+    outputs = recipe.outputs(-1)  # The batch size may be symbolic.
+    tensors = tuple((out.key, out.lead + out.row, out.dtype) for out in outputs)
+    return repr(request), tuple(_groups(tree_of(outputs, range(len(outputs))), ())), tensors
+
+
+def _groups(tree: Tree, key: Key) -> Iterator[tuple[Key, tuple[int, ...]]]:
+    """The key and batch size of each TensorDict in a batch, the outer ones first."""
+    yield key, tuple(tree.batch_size)
+    for name, node in tree.entries:
+        if isinstance(node, Tree):
+            yield from _groups(node, (*key, name))
+
+
+def _sized(pattern: tuple[int, ...], batch_size: int) -> tuple[int, ...]:
+    return tuple([batch_size if n == -1 else n for n in pattern])
 
 
 def _constant(option: Any) -> Any:
@@ -85,16 +96,14 @@ def sample(
     handle: Handle, request: Request, batch_size: int, argument: Any, out: Any
 ) -> TensorDict:
     """The traced counterpart of `Reader.sample`."""
-    ticket, pattern, outputs = _prepare(handle.name, _constant(request))
-    shape = [batch_size if n == -1 else n for n in pattern]
+    ticket, groups, outputs = _prepare(handle.name, _constant(request))
     device = handle.token.device
     tensors = []
     keys = [(*key,) for key, _, _ in outputs]  # Copies, since Dynamo cannot guard the originals.
-    for key, (_, row, dtype) in zip(keys, outputs):  # noqa: B905
-        tensor = (
-            torch.empty((*shape, *row), dtype=dtype, device=device) if out is None else out[key]
-        )
-        if tensor.shape != (*shape, *row) or tensor.dtype != dtype or tensor.device != device:
+    for key, (_, pattern, dtype) in zip(keys, outputs):  # noqa: B905
+        shape = _sized(pattern, batch_size)
+        tensor = torch.empty(shape, dtype=dtype, device=device) if out is None else out[key]
+        if tensor.shape != shape or tensor.dtype != dtype or tensor.device != device:
             raise ValueError(f"out[{quote(key)}]: expected what an earlier batch of this call has")
         tensors.append(tensor)
     if request[0] == "read":
@@ -104,7 +113,9 @@ def sample(
     else:
         sample_op(handle.token, tensors, None, handle.name, ticket, batch_size, argument)
     if out is None:
-        out = TensorDict({}, shape, device=device)
+        out = TensorDict({}, _sized(groups[0][1], batch_size), device=device)
+        for key, pattern in groups[1:]:
+            out[(*key,)] = TensorDict({}, _sized(pattern, batch_size), device=device)
         for key, tensor in zip(keys, tensors):  # noqa: B905
             out[key] = tensor
     return out

@@ -1,7 +1,6 @@
 """The device of a buffer: its memory, its one lock, its streams, and errors that it reports."""
 
 import math
-import os
 import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -11,6 +10,7 @@ import torch
 
 from . import dtypes
 from .arrays import Array, Namespace, Numpy, Torch
+from .memory import mapped_zeros
 
 ALIGNMENT = 16
 
@@ -25,6 +25,15 @@ def untraced(method: _Method) -> _Method:
 def is_remote(device: torch.device) -> bool:
     """Whether reading a value would make the host wait."""
     return device.type != "cpu"
+
+
+def present(device: str) -> str | None:
+    """`device` if this machine has it, or else None, which stands for the default one."""
+    wanted = torch.device(device)
+    if wanted.type == "cpu":
+        return device
+    count = getattr(torch, wanted.type).device_count()
+    return device if (wanted.index or 0) < count else None
 
 
 class Device:
@@ -42,6 +51,8 @@ class Device:
         self.readable = device.type != "meta"
         self.xp: Namespace = Torch(self.torch) if self.remote else Numpy
         self.capturing = False
+        self.captured = False
+        """Some CUDA graph holds addresses of this buffer."""
         self.stream = 0
         """The raw CUDA stream of the call under way."""
         self._async = device.type in ("cuda", "meta")  # Meta stands in for CUDA in tests.
@@ -75,6 +86,7 @@ class Device:
         self._outer = torch.cuda._exchange_device(self._index)
         self.stream = torch._C._cuda_getCurrentRawStream(self._index)
         self.capturing = torch.cuda.is_current_stream_capturing()
+        self.captured |= self.capturing
         # A capture may not wait for work outside it. torch.cuda.graph synchronizes on entry.
         if self.stream != self._last_raw and not self.capturing:
             stream = torch.cuda.current_stream()
@@ -99,15 +111,18 @@ class Device:
             for tensor in tensors:
                 tensor.record_stream(torch.cuda.current_stream())
 
-    def room(self) -> float:
-        """Host memory is granted lazily, so too much of it would fail only days into a run."""
-        if self.torch.type == "cpu" and hasattr(os, "sysconf"):
-            return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        return math.inf
+    def free(self) -> float:
+        """The bytes that a GPU has left, counting those that torch has cached."""
+        if not self.cuda:
+            return math.inf
+        cached = torch.cuda.memory_reserved(self.torch) - torch.cuda.memory_allocated(self.torch)
+        return torch.cuda.mem_get_info(self.torch)[0] + cached
 
-    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype, host: bool = False) -> torch.Tensor:
         """State that outlives the call, and so must be no inference tensor."""
         with torch.inference_mode(False):
+            if host and self.cuda:
+                return mapped_zeros(shape, dtype, self.torch)
             if self.torch.type == "cpu":  # NumPy's zeros cost nothing until used, in huge pages.
                 array = np.zeros(shape, dtypes.NUMPY[dtypes.carrier(dtype)])
                 return torch.from_numpy(array).view(dtype)

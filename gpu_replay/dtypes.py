@@ -12,6 +12,8 @@ NUMPY = {
 }
 TORCH = {numpy: dtype for dtype, numpy in NUMPY.items()}
 SUPPORTED = {*NUMPY, torch.bfloat16}
+DECODED = (torch.float32, torch.float16, torch.bfloat16)
+"""What a gather can decode or convert to."""
 
 _STAND_INS = {
     torch.bfloat16: torch.int16,  # NumPy lacks it.

@@ -14,7 +14,7 @@ FIRST, LAST, TERMINAL = 1, 2, 4
 FINISHED = 1
 """The newest row is a last row."""
 BROKEN = 2
-"""The device refused a write, so a row is missing after the newest one."""
+"""The next row cannot follow on: the device refused a write, or the env was loaded or emptied."""
 
 MASK = 2**31 - 1
 NEVER = 2**62
@@ -68,5 +68,6 @@ class Queue:
         """Push number n of an env, counted from 0, is in its slot `n % size`."""
         self.through = device.view(through)
         """Per slot, the env's pushes up to and including that row, `& MASK`."""
-        self.pushed = device.view(header)[len(rule) :]
+        self.counts = header[len(rule) :]
         """Per env, all its pushes."""
+        self.pushed = device.view(self.counts)

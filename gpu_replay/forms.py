@@ -1,4 +1,4 @@
-"""Which value of a write goes to which row: what `reads.py` is to a batch."""
+"""Which value of a write goes to which row: what `recipes.py` is to a batch."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field

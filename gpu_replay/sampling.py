@@ -1,21 +1,21 @@
 """Runs a sampling request: plans it once, keeps its queue, and turns failures into errors."""
 
 import itertools
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from tensordict import TensorDict
-from torch.autograd.graph import increment_version
 
-from . import reads
+from . import recipes
 from .backends import Backend, Faults, Sampler
 from .backends.portable import survey
-from .batches import Batch
+from .batches import Batch, overwritten
 from .device import Fault, untraced
 from .episodes import Queue
 from .errors import NotEnoughData, integer
-from .reads import Recipe, Request
+from .recipes import Recipe, Request
 from .schema import accept_ids
 from .selectors import Anchors
 from .storage import Storage
@@ -82,31 +82,32 @@ class Reader:
 
     def __init__(self, writer: Writer) -> None:
         self.device = writer.device
-        self.kinds: dict[Anchors, Kind] = {}
+        self._kinds: dict[Anchors, Kind] = {}
         self._writer = writer
         self._plans: dict[tuple[Request, int], Plan] = {}
         self._clock = itertools.count(1)
 
     @untraced
     def sample(self, request: Request, batch_size: int, argument: Any, out: Any) -> TensorDict:
-        """`argument` is the one option that may change freely: gamma, or the ids to read."""
         with self.device:
             plan = self._plan(request, batch_size)
             if out is None:
                 return plan.batch.wrap(self._run(plan, argument, None))
             tensors = plan.batch.unwrap(out)
             self._run(plan, argument, tensors)
-            for tensor in tensors:  # Lets autograd notice if it still needed the old batch.
-                if not tensor.is_inference():
-                    increment_version(tensor)
+            overwritten(tensors)
             return out
 
     def fill(
-        self, request: Request, batch_size: int, argument: Any, out: list[torch.Tensor]
+        self, request: Request, batch_size: int, argument: Any, out: Sequence[torch.Tensor]
     ) -> None:
-        """`sample` into tensors that are known to be right."""
+        """`sample` into tensors that have the right shapes and dtypes, and any strides."""
+        dense = [tensor.contiguous() for tensor in out]
         with self.device:
-            self._run(self._plan(request, batch_size), argument, out)
+            self._run(self._plan(request, batch_size), argument, dense)
+        for tensor, result in zip(out, dense, strict=True):
+            if result is not tensor:
+                tensor.copy_(result)
 
     def prepare(self, request: Request) -> Recipe:
         """Allocate all the lasting state that `request` needs."""
@@ -125,9 +126,22 @@ class Reader:
                 return False
             return self._offered(backend.storage, recipe.anchors) > 0
 
+    def poll(self) -> None:
+        """Wait for the device, and raise an error that it has reported, if there is one."""
+        self.device.wait()
+        for fault in self._writer.faults.values():
+            fault.poll()
+        for kind in self._kinds.values():
+            kind.poll()
+
+    def forget(self) -> None:
+        """The storage was replaced."""
+        self._plans.clear()
+        self._kinds.clear()
+
     def _recipe(self, request: Request) -> tuple[Backend, Recipe]:
         backend = self._writer.backend
-        recipe = reads.build(backend.storage.columns if backend else None, request)
+        recipe = recipes.build(backend.storage.columns if backend else None, request)
         if backend is None:
             raise NotEnoughData("the buffer is empty: its longest episode has 0 rows")
         return backend, recipe
@@ -140,7 +154,7 @@ class Reader:
         batch_size = integer("batch_size", batch_size)
         backend, recipe = self._recipe(request)
         kind = self._kind(recipe.anchors)
-        batch = Batch(recipe.outputs, recipe.shape(batch_size), self.device.torch)
+        batch = Batch(recipe.outputs(batch_size), self.device.torch)
         run = backend.sampler(recipe, batch_size, kind.faults)
         if len(self._plans) >= MAX_PLANS:
             self._plans.clear()
@@ -148,10 +162,10 @@ class Reader:
         return plan
 
     def _kind(self, anchors: Anchors) -> Kind:
-        if anchors not in self.kinds:
+        if anchors not in self._kinds:
             self.device.forbid_capture("the first sample of a kind")
-            self.kinds[anchors] = Kind(self._storage, anchors)
-        return self.kinds[anchors]
+            self._kinds[anchors] = Kind(self._storage, anchors)
+        return self._kinds[anchors]
 
     @property
     def _storage(self) -> Storage:

@@ -5,25 +5,43 @@ of env `e` has the id `p * num_envs + e` and lies in slot `e * size + p % size` 
 array. One spare slot at the end takes the writes that vectorized code cannot skip.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
+import numpy as np
 import torch
 
 from .arrays import Array, modulo
 from .device import Device
 from .episodes import BROKEN, TABLE, Queue, Rule
 from .errors import Key, human, quote
+from .memory import host_room
 from .schema import Field
 
 MAX_QUEUES = 4
+GPU_SHARE = 0.4
+"""Of a GPU's free memory, what `host="auto"` takes at most. The learner needs the rest."""
+
+
+def fits_on_gpu(fields: Sequence[Field], rows: int, free: float) -> bool:
+    """Whether these fields and the bookkeeping stay within their share of `free` bytes."""
+    row_bytes = Storage.ROW_BYTES + Queue.ROW_BYTES + sum(field.row_bytes for field in fields)
+    return rows * row_bytes <= GPU_SHARE * free
+
+
+def overflow(fields: Sequence[Field], rows: int, free: float) -> list[Key]:
+    """The widest fields, as few as will let the others fit."""
+    kept = sorted(fields, key=lambda field: field.row_bytes)
+    while kept and not fits_on_gpu(kept, rows, free):
+        kept.pop()
+    return [field.key for field in fields if field not in kept]
 
 
 class Column:
     """The stored rows of one field."""
 
-    def __init__(self, device: Device, field: Field, slots: int) -> None:
-        self.field = field
-        self.tensor = device.zeros((slots, *field.shape), field.stored)
+    def __init__(self, device: Device, field: Field, slots: int, host: bool) -> None:
+        self.field, self.host = field, host and device.cuda and field.row_bytes > 0
+        self.tensor = device.zeros((slots, *field.shape), field.stored, self.host)
         self.array = device.view(self.tensor)
 
 
@@ -33,10 +51,19 @@ class Storage:
     ROW_BYTES = 1 + 4 + Queue.ROW_BYTES
     """Flags, claims and the episode table."""
 
-    def __init__(self, device: Device, fields: Sequence[Field], num_envs: int, size: int) -> None:
+    def __init__(
+        self,
+        device: Device,
+        fields: Sequence[Field],
+        num_envs: int,
+        size: int,
+        host: Collection[Key],
+    ) -> None:
         self.device, self.num_envs, self.size = device, num_envs, size
         self.spare = num_envs * size
-        self.columns: dict[Key, Column] = {f.key: Column(device, f, self.spare + 1) for f in fields}
+        self.columns = {f.key: Column(device, f, self.spare + 1, f.key in host) for f in fields}
+        self.random = device.zeros((2,), torch.int64)
+        """The key and the counter of the random stream."""
         self.cursors_tensor = device.zeros((4, num_envs), torch.int64)
         self.cursors_tensor[3].fill_(BROKEN)  # An env's first row starts an episode.
         self.head, self.tail, self.opened, self.closed = device.view(self.cursors_tensor)
@@ -53,16 +80,22 @@ class Storage:
 
     @classmethod
     def allocate(
-        cls, device: Device, fields: Sequence[Field], num_envs: int, size: int
+        cls,
+        device: Device,
+        fields: Sequence[Field],
+        num_envs: int,
+        size: int,
+        host: Collection[Key],
     ) -> "Storage":
         """Raises MemoryError, with nothing left allocated, if the device has no room."""
         rows = num_envs * size
         needs = {quote(field.key): rows * field.row_bytes for field in fields}
         needs["bookkeeping"] = rows * cls.ROW_BYTES
         total = sum(needs.values())
-        if total <= device.room():
+        pinned = sum(needs[quote(key)] for key in host) if device.cuda else 0
+        if (total if device.torch.type == "cpu" else pinned) <= host_room():
             try:
-                return cls(device, fields, num_envs, size)
+                return cls(device, fields, num_envs, size, host)
             except (MemoryError, torch.cuda.OutOfMemoryError):
                 pass  # Leaving the handler drops the traceback, and the tensors that it holds.
         if device.cuda:
@@ -71,8 +104,16 @@ class Storage:
         raise MemoryError(
             f"{rows} rows need {human(total)}, more than {device.torch} has room for: {parts}. "
             "Lower the capacity, store images in a byte per value with codecs={key: Quantize()}, "
-            "write narrower dtypes" + (", or pass device='cpu'" if device.cuda else "")
+            "write narrower dtypes"
+            + (", or pass host='auto' or device='cpu'" if device.cuda else "")
         )
+
+    def evict(self, rows: Sequence[int]) -> None:
+        """Drop so many of each env's oldest rows, or all that it has."""
+        head, tail, _, closed = self.cursors_tensor
+        (count,) = self.device.upload([np.array(rows, np.int64)], [torch.int64])
+        tail.add_(count).clamp_(max=head)
+        closed |= (tail == head) * BROKEN
 
     def slot(self, env: Array, pos: Array) -> Array:
         offset = modulo(pos, self.size)

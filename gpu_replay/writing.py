@@ -1,6 +1,6 @@
 """Checks a write whole, and only then hands it to the backend."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,8 +13,9 @@ from .codecs import Quantize
 from .device import Device, Fault, untraced
 from .errors import Key, quote
 from .forms import Form, Layout
+from .reads import under
 from .schema import Field, Role, Shape, accept_ids, as_array, flatten, keys_of
-from .storage import Storage
+from .storage import Storage, overflow
 
 ROWS, TRANSITIONS, EPISODE, UPDATE = "rows", "transitions", "episode", "update"
 
@@ -36,6 +37,8 @@ class Writer:
         envs: Shape,
         size: int,
         codecs: Mapping[Key, Quantize],
+        host: Sequence[Key] | None,
+        key: int,
         make_backend: BackendFactory,
     ) -> None:
         self.device, self.envs, self.size = device, envs, size
@@ -43,7 +46,10 @@ class Writer:
         self.fields: dict[Key, Field] = {}
         self.backend: Backend | None = None
         self.faults = {call: Fault(device, _refusal) for call in ("append", "update")}
-        self._codecs, self._make_backend = codecs, make_backend
+        self.codecs, self.host = codecs, host
+        """`host` has the keys to keep in host memory. None leaves the choice to `overflow`."""
+        self.key, self._make_backend = key, make_backend
+        """`key` is that of the random stream."""
         self._remote = device.torch if device.remote else None
         self._layouts: dict[Any, tuple[list[Key], Layout]] = {}
         self._forms: dict[Any, Form] = {}
@@ -74,7 +80,7 @@ class Writer:
                     # Judge the values on the host this once: bad values must not fix the fields.
                     self._accept(form, values, lead, short, mask, None)
             values = self._accept(form, values, lead, short, mask, self._remote)
-            backend = self.backend or self._allocate(fields)
+            backend = self.backend or self.allocate(fields, self.size)
             self._forms[signature] = form
             if not timed or lead[-1]:
                 backend.append(form, values, lead[-1] if timed else None, fault)
@@ -142,13 +148,13 @@ class Writer:
 
     def _infer(self, layout: Layout, values: list[Any], rank: int) -> dict[Key, Field]:
         roles = layout.roles()
-        for key in self._codecs:
+        for key in self.codecs:
             if key not in roles:
                 known = ", ".join(map(quote, roles))
                 raise ValueError(f"codecs: expected a field among {known}, got {quote(key)}")
         sources = layout.under_next | layout.top
         return {
-            key: Field.infer(key, values[sources[key]], rank, self._codecs.get(key), role)
+            key: Field.infer(key, values[sources[key]], rank, self.codecs.get(key), role)
             for key, role in roles.items()
         }
 
@@ -179,9 +185,20 @@ class Writer:
         mask = inputs[-1].accept(mask, self.envs, remote, None)
         return [*(f.accept(v, lead, remote, mask) for f, v in zip(inputs, values)), mask]  # noqa: B905
 
-    def _allocate(self, fields: dict[Key, Field]) -> Backend:
-        num_envs = self.envs[0] if self.envs else 1
-        storage = Storage.allocate(self.device, list(fields.values()), num_envs, self.size)
+    def allocate(
+        self, fields: dict[Key, Field], size: int, fill: Callable[[Storage], None] | None = None
+    ) -> Backend:
+        """Switch to new storage, once it is there and `fill` has put any rows in."""
+        num_envs, listed = self.envs[0] if self.envs else 1, list(fields.values())
+        if self.host is None:
+            host = overflow(listed, num_envs * size, self.device.free())
+        else:
+            host = [leaf for key in self.host for leaf in under("host", key, fields)]
+        storage = Storage.allocate(self.device, listed, num_envs, size, set(host))
+        storage.random[0].fill_(self.key)
+        if fill is not None:
+            fill(storage)
         self.backend = self._make_backend(storage)
-        self.fields = fields
+        self.fields, self.size = fields, size
+        self._forms.clear()
         return self.backend

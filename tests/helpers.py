@@ -1,7 +1,10 @@
 """Small things that many tests share."""
 
+from collections import Counter
+
 import numpy as np
 import torch
+from scipy import stats
 
 
 def numbered(lengths, start=0, finished=True):
@@ -51,3 +54,11 @@ def snapshot(buffer):
     ranges = zip(storage.tail.tolist(), storage.head.tolist(), strict=True)
     ids = [pos * envs + env for env, bounds in enumerate(ranges) for pos in range(*bounds)]
     return stats, {key: value.tolist() for key, value in leaves(buffer.read(ids, 1)).items()}
+
+
+def assert_shares(draws, shares):
+    """A chi-square test: `draws`, a list or a tensor, are the keys of `shares` in those ratios."""
+    counts = Counter(draws if isinstance(draws, list) else draws.tolist())
+    assert counts.keys() == shares.keys()
+    expected = np.array(list(shares.values())) / sum(shares.values()) * len(draws)
+    assert stats.chisquare([counts[key] for key in shares], expected).pvalue > 1e-4

@@ -2,7 +2,7 @@
 
 import torch
 
-from gpu_replay import PerEpisode, Quantize, ReplayBuffer
+from gpu_replay import PerEpisode, Quantize, Read, ReplayBuffer
 
 from .helpers import transition
 
@@ -53,6 +53,10 @@ def calls(buffer):
     pairs, pair_one = pair(envs, 9), pair(envs)
     ids = torch.zeros((envs, 9), dtype=torch.int64, device=device)
     shift, judged = {"action": -1, "reward": 1}, ["inspect", *RECORD]
+    reads = {
+        "frames": Read("obs", 1, 2, stack=4, pad="edge", dtype=torch.float16),
+        "history": Read("action", 0, 1, shift=-1, stack=3),
+    }
     tally = ["tally"] if envs > 32 else []
     return {
         "extend": (lambda: buffer.extend(many), RECORD),
@@ -68,6 +72,7 @@ def calls(buffer):
         "across": (lambda: buffer.sample(8, 9, cross_episodes=True, shift=shift), tally + WINDOWS),
         "padded": (lambda: buffer.sample(8, 7, pad="edge", time_major=True), tally + WINDOWS),
         "per_episode": (lambda: buffer.sample(8, 4, by=PerEpisode()), tally + WINDOWS),
+        "reads": (lambda: buffer.sample(8, 4, fields=reads), tally + WINDOWS),
         "transitions": (lambda: buffer.sample_transitions(8), tally + TRANSITIONS),
         "n_step": (lambda: buffer.sample_transitions(8, n_step=3), tally + TRANSITIONS),
         "episodes": (lambda: buffer.sample_episodes(2, 100, replace=False), tally + WINDOWS),

@@ -1,6 +1,6 @@
 """What the buffer should do, in plain Python: per env, a list of episodes of rows.
 
-It forgets nothing. A row is live while it is among its env's newest `size`.
+It forgets nothing. A row is live from its env's tail on.
 """
 
 from dataclasses import dataclass, field
@@ -33,21 +33,28 @@ class Model:
     def __init__(self, num_envs, size):
         self.size = size
         self.episodes = [[] for _ in range(num_envs)]
+        self.tails, self.broken = [0] * num_envs, [False] * num_envs
 
     def rows(self, env):
         return [row for episode in self.episodes[env] for row in episode.rows]
 
     def is_live(self, row):
-        return row.position >= len(self.rows(row.env)) - self.size
+        return row.position >= self.tails[row.env]
 
     def live(self):
-        return {
-            row.id: row for env in range(len(self.episodes)) for row in self.rows(env)[-self.size :]
-        }
+        return {row.id: row for env, tail in enumerate(self.tails) for row in self.rows(env)[tail:]}
+
+    def resize(self, size):
+        self.size = size
+        self.tails = [max(tail, len(self.rows(env)) - size) for env, tail in enumerate(self.tails)]
+
+    def evict(self, env, count):
+        self.tails[env] = min(self.tails[env] + count, len(self.rows(env)))
+        self.broken[env] |= self.tails[env] == len(self.rows(env))
 
     def add(self, env, values, first=False, last=False, terminal=False):
         episodes, position = self.episodes[env], len(self.rows(env))
-        if first or not episodes or episodes[-1].finished:
+        if first or self.broken[env] or not episodes or episodes[-1].finished:
             if episodes:
                 episodes[-1].finished = True
             episodes.append(Episode())
@@ -55,11 +62,12 @@ class Model:
         row_id = position * len(self.episodes) + env
         row = Row(row_id, env, position, episode, len(episode.rows), dict(values), bool(terminal))
         episode.rows.append(row)
-        episode.finished = bool(last)
+        episode.finished, self.broken[env] = bool(last), False
+        self.resize(self.size)
 
     def add_transition(self, env, seen, action, then, reward, terminated, truncated):
         rows = self.rows(env)
-        continues = rows and not rows[-1].last
+        continues = rows and not rows[-1].last and not self.broken[env]
         if not (continues and all(np.array_equal(rows[-1].values[k], seen[k]) for k in seen)):
             self.add(env, {**seen, "reward": np.zeros_like(reward)}, first=True)
         self.rows(env)[-1].values["action"] = action
@@ -101,6 +109,26 @@ class Model:
         if pad == "edge":
             filler.update({key: result[-1][key] for key in start.values})
         return result + [{**filler, "id": -1}] * (length - len(result))
+
+    def entry(self, start, length, read, **options):
+        """What `read` gives for the window from `start`, or None if it would need a missing row."""
+        pad, key = options.get("pad"), read.field
+        options |= {"pad": pad and (read.pad or pad)}
+        rows = (
+            self.rows(start.env)[start.position :] if not pad else start.episode.rows[start.index :]
+        )
+        layers = []
+        for shift in range(read.shift - (read.stack or 1) + 1, read.shift + 1):
+            window = self.window(start, length, shift={key: shift}, **options)
+            if window is None:
+                return None
+            values = [row[key] for row in window]
+            for i in range(length if read.pad == "edge" else 0):
+                row = rows[min(i, len(rows) - 1)]
+                nearest = min(max(row.index + shift, 0), len(row.episode.rows) - 1)
+                values[i] = row.episode.rows[nearest].values[key]
+            layers.append(values[read.offset :][: read.length])
+        return np.stack(layers, 1) if read.stack else np.array(layers[0])
 
     def windows(self, length, **options):
         found = {i: self.window(row, length, **options) for i, row in self.live().items()}

@@ -1,6 +1,8 @@
 """The ways in which a buffer can run here. Most tests run on each of them."""
 
+import contextlib
 import os
+import pickle
 from dataclasses import dataclass
 from unittest import mock
 
@@ -10,6 +12,7 @@ import torch
 from gpu_replay import ReplayBuffer
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+_CONSTRUCT = ReplayBuffer.__init__
 
 
 @dataclass(frozen=True)
@@ -26,11 +29,25 @@ class Target:
     def slow(self):
         return self.backend == "triton" and self.device == "cpu"
 
+    @contextlib.contextmanager
+    def everywhere(self):
+        """Every buffer that is made or unpickled meanwhile runs on this target."""
+
+        def here(buffer, *arguments, **options):
+            options |= {"device": self.device, "backend": self.backend}
+            with mock.patch("gpu_replay.device.is_remote", return_value=self.deferred):
+                _CONSTRUCT(buffer, *arguments, **options)
+
+        with mock.patch.object(ReplayBuffer, "__init__", here):
+            yield
+
     def buffer(self, capacity, seed=0, **options):
-        with mock.patch("gpu_replay.device.is_remote", return_value=self.deferred):
-            return ReplayBuffer(
-                capacity, seed=seed, device=self.device, backend=self.backend, **options
-            )
+        with self.everywhere():
+            return ReplayBuffer(capacity, seed=seed, **options)
+
+    def loads(self, pickled):
+        with self.everywhere():
+            return pickle.loads(pickled)
 
     def put(self, value):
         """Arrays, also inside dicts, as tensors on the device."""

@@ -110,10 +110,11 @@ def test_writes_break_the_graph_and_run_as_usual(target):
 
 def test_the_op_declares_what_it_changes(target):
     buffer = make(target)
-    request = ("read", 2, False, None, (), False, False)
+    request = ("read", 2, False, None, (), None, False, False)
     ticket, _, outputs = compiling._prepare(buffer._handle.name, request)
     out = [
-        torch.zeros((1, 2, *row), dtype=dtype, device=target.device) for _, row, dtype in outputs
+        torch.zeros((1, *shape[1:]), dtype=dtype, device=target.device)
+        for _, shape, dtype in outputs
     ]
     arguments = (buffer._handle.token, out, target.put([4]), buffer._handle.name, ticket, 1, 0.0)
     assert set(torch.library.opcheck(compiling.sample_op, arguments).values()) == {"SUCCESS"}

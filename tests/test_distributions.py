@@ -5,23 +5,15 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from scipy import stats
 
 from gpu_replay import PerEpisode
 
-from .helpers import filled
+from .helpers import assert_shares, filled
 from .model import Model
 
 pytestmark = pytest.mark.large
 
 DRAWS = 60_000
-
-
-def assert_follows(draws, weights):
-    counts = Counter(draws)
-    assert counts.keys() == weights.keys()
-    expected = np.array(list(weights.values())) / sum(weights.values()) * len(draws)
-    assert stats.chisquare([counts[key] for key in weights], expected).pvalue > 1e-4
 
 
 def per_episode(model, ids):
@@ -51,7 +43,7 @@ def test_windows(uneven, options, by):
     buffer, model = uneven
     ids = model.windows(4, **options)
     draws = buffer.sample(DRAWS, 4, by=by, **options)["id"][:, 0].tolist()
-    assert_follows(draws, per_episode(model, ids) if by else dict.fromkeys(ids, 1))
+    assert_shares(draws, per_episode(model, ids) if by else dict.fromkeys(ids, 1))
 
 
 @pytest.mark.parametrize("by", [None, PerEpisode()], ids=["uniform", "per episode"])
@@ -59,20 +51,20 @@ def test_transitions(uneven, by):
     buffer, model = uneven
     ids = model.transitions(3, 0.9)
     draws = buffer.sample_transitions(DRAWS, n_step=3, by=by)["id"].tolist()
-    assert_follows(draws, per_episode(model, ids) if by else dict.fromkeys(ids, 1))
+    assert_shares(draws, per_episode(model, ids) if by else dict.fromkeys(ids, 1))
 
 
 def test_episodes(uneven):
     buffer, model = uneven
     draws = buffer.sample_episodes(DRAWS, 24)["id"][:, 0].tolist()
-    assert_follows(draws, {episode.rows[0].id: 1 for episode in model.whole_episodes()})
+    assert_shares(draws, {episode.rows[0].id: 1 for episode in model.whole_episodes()})
 
 
 def test_episodes_without_replacement_come_in_every_order_alike(target):
     buffer = filled(target, 8, [1] * 4)
     draws = [buffer.sample_episodes(3, 1, replace=False)["id"][:, 0] for _ in range(600)]
     orders = dict.fromkeys(itertools.permutations(range(4), 3), 1)
-    assert_follows([tuple(ids.tolist()) for ids in draws], orders)
+    assert_shares([tuple(ids.tolist()) for ids in draws], orders)
 
 
 def test_draws_are_independent_within_and_between_calls(target):
@@ -80,10 +72,10 @@ def test_draws_are_independent_within_and_between_calls(target):
     draws = np.array([buffer.sample(2, 1)["id"][:, 0].tolist() for _ in range(2000)]).ravel()
     pairs = dict.fromkeys(itertools.product(range(5), repeat=2), 1)
     for start in (0, 1):
-        assert_follows(list(zip(draws[start:-1:2], draws[start + 1 :: 2], strict=True)), pairs)
+        assert_shares(list(zip(draws[start:-1:2], draws[start + 1 :: 2], strict=True)), pairs)
 
 
 @pytest.mark.parametrize(("by", "share"), [(None, 0.1), (PerEpisode(), 0.5)])
 def test_the_share_of_a_short_episode(target, by, share):
     draws = filled(target, 16, [3, 11]).sample(DRAWS, 3, by=by)["step"][:, 0].tolist()
-    assert_follows(draws, {0: share} | dict.fromkeys(range(3, 12), (1 - share) / 9))
+    assert_shares(draws, {0: share} | dict.fromkeys(range(3, 12), (1 - share) / 9))

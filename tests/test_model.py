@@ -1,5 +1,7 @@
 """Random histories of calls, with every field of every batch checked against the model."""
 
+import pickle
+
 import numpy as np
 import pytest
 import torch
@@ -13,7 +15,7 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from gpu_replay import NotEnoughData, PerEpisode, Quantize
+from gpu_replay import NotEnoughData, PerEpisode, Quantize, Read
 
 from .helpers import assert_same_bits, leaves
 from .model import Model
@@ -26,6 +28,20 @@ shifts = st.sampled_from(
     [None, None, {"action": -1}, {"reward": 1}, {"obs": -3, "pixel": 2}, {"pixel": -1, "obs": -1}]
 )
 layouts = st.sampled_from([{}, {}, {"cross_episodes": True}, {"pad": "edge"}, {"pad": "zero"}])
+
+
+@st.composite
+def reads(draw, window):
+    offset = draw(st.integers(0, window - 1))
+    return Read(
+        draw(st.sampled_from(["obs", "pixel", "reward"])),
+        offset,
+        draw(st.none() | st.integers(1, window - offset)),
+        draw(st.sampled_from([0, 0, -1, -2, 1])),
+        draw(st.sampled_from([None, None, 1, 3])),
+        draw(st.sampled_from([None, "edge", "zero"])),
+        draw(st.sampled_from([None, None, torch.float32, torch.bfloat16])),
+    )
 
 
 class History(RuleBasedStateMachine):
@@ -175,6 +191,49 @@ class History(RuleBasedStateMachine):
         if self.target is NUMPY:  # No valid window is left out.
             starts = self.call("sample", 4000, length, **options)["id"][:, 0]
             assert set(starts.tolist()) == set(windows)
+
+    @rule(data=st.data(), length=lengths, layout=layouts, time_major=st.booleans())
+    def sample_reads(self, data, length, layout, time_major):
+        fields = {name: data.draw(reads(length)) for name in ("a", "b")}
+        entries = {
+            start: [self.model.entry(row, length, read, **layout) for read in fields.values()]
+            for start, row in self.model.live().items()
+        }
+        entries = {
+            start: pair for start, pair in entries.items() if all(x is not None for x in pair)
+        }
+        assert self.buffer.can_sample(length, fields=fields, **layout) == bool(entries)
+        if entries:
+            count = 2000 if self.target is NUMPY else self.count
+            batch = self.call(
+                "sample", count, length, fields=fields, time_major=time_major, **layout
+            )
+            got = {key: batch[key].movedim(int(time_major), 0) for key in ("id", *fields)}
+            starts = got["id"][:, 0].tolist()
+            assert self.target is not NUMPY or set(starts) == set(entries)
+            for i, (name, read) in enumerate(fields.items()):
+                wanted = torch.from_numpy(np.array([entries[start][i] for start in starts]))
+                assert torch.equal(got[name], wanted.to(read.dtype or got[name].dtype))
+
+    @rule(
+        seed=seeds, change=st.sampled_from(["evict", "resize", "pickle"]), size=st.integers(1, 13)
+    )
+    def rearrange(self, seed, change, size):
+        rng = np.random.default_rng(seed)
+        if change == "evict":
+            counts = rng.integers(0, 4, self.lanes)
+            for buffer in (self.buffer, self.reference):
+                buffer.evict(counts)
+            for env, count in enumerate(counts):
+                self.model.evict(env, count)
+        elif change == "resize":
+            for buffer in (self.buffer, self.reference):
+                buffer.resize(size * self.lanes)
+            self.model.resize(size)
+        else:  # Each loads what the other backend saved.
+            saved = [pickle.dumps(buffer) for buffer in (self.reference, self.buffer)]
+            self.buffer, self.reference = self.target.loads(saved[0]), NUMPY.loads(saved[1])
+            self.model.broken = [True] * self.lanes
 
     @rule(n_step=st.sampled_from([1, 1, 2, 3, 20]), by=st.sampled_from([None, PerEpisode()]))
     def sample_transitions(self, n_step, by):

@@ -46,7 +46,7 @@ def full(target):
         ("vector", 1.0, r"\(3,\), got \(\)"),
         ("vector", torch.ones(1, 3), r"got \(1, 3\)"),
         ("matrix", np.ones((3, 2), np.float32), r"\(2, 3\), got \(3, 2\)"),
-        ("matrix", [[1, 2, 3], [4]], "one array"),
+        ("matrix", [[1, 2, 3], [4]], "expected"),
         ("byte", 0.7, "uint8.*0.7"),
         ("byte", -1, "uint8.*-1"),
         ("byte", float("nan"), "uint8.*nan"),

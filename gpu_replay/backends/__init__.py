@@ -2,7 +2,6 @@
 
 import functools
 import warnings
-from collections.abc import Callable
 
 from ..device import Device
 from .interface import Backend, BackendFactory, Faults, Sampler
@@ -11,7 +10,7 @@ from .portable import PortableBackend
 __all__ = ["Backend", "BackendFactory", "Faults", "Sampler", "choose"]
 
 
-def choose(name: str, device: Device) -> tuple[str, Callable[..., Backend]]:
+def choose(name: str, device: Device) -> tuple[str, BackendFactory]:
     """The name and the class of the backend that `name` stands for on `device`."""
     if name not in ("auto", "triton", "portable"):
         raise ValueError(f"backend: expected 'auto', 'triton' or 'portable', got {name!r}")

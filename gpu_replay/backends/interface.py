@@ -9,7 +9,7 @@ from ..arrays import Array
 from ..device import Fault
 from ..episodes import Queue
 from ..forms import Form
-from ..reads import Recipe
+from ..recipes import Recipe
 from ..storage import Storage
 
 

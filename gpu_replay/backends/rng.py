@@ -6,11 +6,9 @@ none, unless it needs noise.
 """
 
 import numpy as np
-import torch
 
 from ..arrays import Array
-from ..device import Device
-from ..reads import Recipe
+from ..recipes import Recipe
 
 GOLDEN = 0x9E3779B97F4A7C15 - 2**64
 MIX_1 = 0xBF58476D1CE4E5B9 - 2**64
@@ -39,9 +37,6 @@ def words_used(recipe: Recipe, batch_size: int) -> int:
     return batch_size * (2 if anchors.per_episode and not anchors.whole else 1) + 1
 
 
-def new_state(device: Device, seed: int) -> torch.Tensor:
-    """The key and the counter."""
-    state = device.zeros((2,), torch.int64)
+def key_of(seed: int) -> int:
     signed = (seed + 2**63) % 2**64 - 2**63
-    state[0].fill_(int(mix(np.array([signed], np.int64) + GOLDEN)[0]))
-    return state
+    return int(mix(np.array([signed], np.int64) + GOLDEN)[0])

@@ -6,20 +6,20 @@ from ...arrays import Array
 from ...device import Fault
 from ...errors import Key
 from ...forms import Form
-from ...reads import Recipe
+from ...memory import Recycler
+from ...recipes import Recipe
 from ...storage import Storage
 from ..interface import Faults, Sampler
-from .gather import Recycler
 from .sample import PortableSampler
 from .words import Words
 from .write import PortableWriter
 
 
 class PortableBackend:
-    def __init__(self, storage: Storage, seed: int) -> None:
+    def __init__(self, storage: Storage) -> None:
         self.storage = storage
-        self._words = Words(storage.device, seed)
-        self._recyclers: dict[Key, Recycler] = defaultdict(Recycler)
+        self._words = Words(storage.device, storage.random)
+        self._recyclers: dict[Key, Recycler] = defaultdict(lambda: Recycler(storage.device.torch))
         self._writer = PortableWriter(storage)
 
     def append(self, form: Form, values: list[Array], steps: int | None, fault: Fault) -> None:

@@ -36,6 +36,12 @@ def episode_end(xp: Namespace, storage: Storage, env: Array, pos: Array) -> Arra
     return xp.where(pos >= xp.take(storage.opened, env), xp.take(storage.head, env), following)
 
 
+def episode_start(xp: Namespace, storage: Storage, env: Array, pos: Array) -> Array:
+    """The first row in the episode of the live row `pos`, provided that it is live too."""
+    number = pushes_through(xp, storage, storage.table, env, pos) - 1
+    return xp.take(storage.table.entries, storage.slot(env, number))
+
+
 def is_first(xp: Namespace, storage: Storage, env: Array, pos: Array) -> Array:
     return (xp.take(storage.flags, storage.slot(env, pos)) & FIRST) != 0
 

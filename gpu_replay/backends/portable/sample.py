@@ -9,12 +9,14 @@ import torch
 from ...arrays import Array, Namespace, Scalars, modulo
 from ...episodes import FIRST, LAST, TERMINAL, Queue
 from ...errors import Key
-from ...reads import Recipe
+from ...memory import Recycler
+from ...reads import View
+from ...recipes import MARKS, Recipe
 from ...storage import Storage
 from ..interface import Faults
 from ..rng import ROUNDS, words_used
-from .anchors import episode_end, is_finished, limits, offer
-from .gather import Gather, Recycler, View, deliver
+from .anchors import episode_end, episode_start, is_finished, limits, offer
+from .gather import Gather, Rows, deliver
 from .words import Noise, Words, shuffled
 
 
@@ -38,13 +40,14 @@ class PortableSampler:
         self.storage, self.words, self.recipe, self.faults = storage, words, recipe, faults
         self.device, self.anchors, self.batch_size = storage.device, recipe.anchors, batch_size
         self.xp: Namespace = storage.device.xp
-        self.shape = recipe.shape(batch_size)
+        self.shape = recipe.lead(batch_size)
         self.used = words_used(recipe, batch_size)
         self.needed = recipe.needed(batch_size)
         self.single = storage.num_envs == 1 and not self.device.remote
+        outputs = recipe.outputs(batch_size)[MARKS + len(recipe.sums) :]
         self.gathers = [
-            (Gather(self.device, column, self.shape, recyclers[key]), view)
-            for key, column, view in recipe.reads
+            (Gather(self.device, fetch.column, output, recyclers[fetch.key]), fetch.view)
+            for fetch, output in zip(recipe.fetches, outputs, strict=True)
         ]
 
     def __call__(
@@ -125,7 +128,7 @@ class PortableSampler:
     def _ids(self, env: Array, pos: Array) -> Array:
         return pos if self.storage.num_envs == 1 else pos * self.storage.num_envs + env
 
-    def _windows(self, drawn: Drawn) -> tuple[list[Array], list[View]]:
+    def _windows(self, drawn: Drawn) -> tuple[list[Array], list[Rows]]:
         xp, storage, recipe = self.xp, self.storage, self.recipe
         env, pos, ok = drawn
         end = episode_end(xp, storage, env, pos) if self.anchors.padded else None
@@ -141,21 +144,17 @@ class PortableSampler:
         if ok is not None:
             valid = xp.broadcast_to(ok, self.shape)
             failed = ~valid
-        keep = valid
+        real = valid
         if end is not None:
             valid = pos < end if ok is None else (pos < end) & ok
-            keep = keep if recipe.edge else valid
             pos = xp.minimum(pos, end - 1)
 
         slots, ids = storage.slot(env, pos), self._ids(env, pos)
         flags = storage.flags[slots]
-        views = [View(slots, keep, failed)]
-        for shift in recipe.shifts[1:]:
-            other = pos + shift
-            moved = storage.slot(env, other)
-            live = other >= storage.tail[env] if shift < 0 else other < storage.head[env]
-            there = live & (storage.table.through[moved] == storage.table.through[slots])
-            views.append(View(moved, there if keep is None else there & keep, failed))
+        views = [
+            self._view(view, env, pos, Rows(slots, real if view.edge else valid, failed))
+            for view in recipe.views
+        ]
         if valid is None:
             valid = xp.full(self.shape, True, "bool")
         else:
@@ -163,14 +162,41 @@ class PortableSampler:
             ids, flags = xp.where(valid, ids, -1), flags * valid
         return [ids, valid, (flags & FIRST) != 0, (flags & LAST) != 0, flags >= TERMINAL], views
 
-    def _transitions(self, drawn: Drawn, gamma: float) -> tuple[list[Array], list[View]]:
+    def _view(self, view: View, env: Array, pos: Array, window: Rows) -> Rows:
+        xp, storage = self.xp, self.storage
+        if not (view.front or view.back or view.shift or view.stack):
+            return window
+        time = slice(view.front, self.anchors.length - view.back)
+        lead = (time, slice(None)) if self.recipe.time_major else (slice(None), time)
+        part = (*lead, None) if view.stack else lead
+        pos, slots, keep, failed = (None if x is None else x[part] for x in (pos, *window))
+        if not (view.shift or view.stack):
+            return Rows(slots, keep, failed)
+        other = pos + view.earliest
+        if view.stack:
+            other, env = other + xp.arange(view.stack), env if type(env) is int else env[..., None]
+        moved = storage.slot(env, other)
+        there = storage.table.through[moved] == storage.table.through[slots]
+        if view.earliest < 0:
+            there &= other >= storage.tail[env]
+        if view.shift > 0:
+            there &= other < storage.head[env]
+        if view.clamp:
+            start, end = (f(xp, storage, env, pos) for f in (episode_start, episode_end))
+            moved = xp.where(there, moved, storage.slot(env, xp.where(other < pos, start, end - 1)))
+        else:
+            keep = there if keep is None else there & keep
+        keep, failed = (x if x is None else xp.broadcast_to(x, moved.shape) for x in (keep, failed))
+        return Rows(moved, keep, failed)
+
+    def _transitions(self, drawn: Drawn, gamma: float) -> tuple[list[Array], list[Rows]]:
         xp, storage, n_step = self.xp, self.storage, self.recipe.n_step
         env, pos, ok = drawn
         factor = np.float32(gamma)
         steps, discount, sums = 1, factor, []
         if n_step > 1:
             steps = xp.minimum(episode_end(xp, storage, env, pos) - 1 - pos, n_step)
-            rewards = [read.column.array for read in self.recipe.sums]
+            rewards = [fetch.column.array for fetch in self.recipe.sums]
             sums = [reward[storage.slot(env, pos + 1)] for reward in rewards]
             discount, weight = xp.full(self.shape, float(factor), "float32"), factor
             for step in range(2, min(n_step, storage.size) + 1):
@@ -197,7 +223,7 @@ class PortableSampler:
                 x.masked_fill(_against(failed, x), torch.nan) for x in (bootstrap, *sums)
             )
         marks = [ids, valid, bootstrap, terminated, (flags & (LAST | TERMINAL)) == LAST, *sums]
-        return marks, [View(slots, ok, failed), View(later, ok, failed)]
+        return marks, [Rows(slots, ok, failed), Rows(later, ok, failed)]
 
 
 def _against(mask: Array, values: Array) -> Array:

@@ -1,6 +1,8 @@
-"""Questions off the hot path, for both backends. All but `build_queue` wait for the device."""
+"""Work off the hot path, for both backends. Those that return numbers wait for the device."""
 
 from typing import NamedTuple
+
+import torch
 
 from ...episodes import FIRST, Queue, Rule
 from ...selectors import Anchors
@@ -64,9 +66,22 @@ def longest(storage: Storage) -> Longest:
 
 def build_queue(storage: Storage, rule: Rule) -> Queue:
     """Index the live rows under a new rule, as if each env had begun at its oldest one."""
+    queue = storage.new_queue(rule)
+    _index(storage, queue)
+    return queue
+
+
+def rebuild_table(storage: Storage, episodes: torch.Tensor) -> None:
+    """Fill the table of rows that were copied in, from envs that have had so many `episodes`."""
+    counts = storage.table.counts
+    _index(storage, storage.table)  # Only to learn how many of them are live.
+    counts.copy_(episodes - counts)
+    _index(storage, storage.table)
+
+
+def _index(storage: Storage, queue: Queue) -> None:
     device = storage.device
-    xp, queue = device.xp, storage.new_queue(rule)
-    time = Timeline(xp)
+    xp, time = device.xp, Timeline(device.xp)
     env = xp.arange(storage.num_envs)[:, None]
     head, tail = storage.head[env], storage.tail[env]
     longest_ring = storage.size if device.remote else int((head - tail).max())
@@ -78,4 +93,3 @@ def build_queue(storage: Storage, rule: Rule) -> Queue:
         slot = xp.where(present, storage.slot(env, pos), storage.spare)
         opened = time.peak(xp.where((storage.flags[slot] & FIRST) != 0, pos, time.final(opened)))
         enqueue(xp, time, storage, queue, env, pos, slot, pos - opened, present)
-    return queue

@@ -5,15 +5,15 @@ import torch
 
 from ...arrays import Array, Namespace
 from ...device import Device
-from ..rng import GOLDEN, POSITIVE, mix, new_state
+from ..rng import GOLDEN, POSITIVE, mix
 
 _AHEAD = 1 << 14
 
 
 class Words:
-    def __init__(self, device: Device, seed: int) -> None:
+    def __init__(self, device: Device, state: torch.Tensor) -> None:
         self._device = device
-        self._state = device.view(new_state(device, seed))
+        self._state = device.view(state)
         self._start, self._block = 0, np.empty(0, np.int64)
 
     def peek(self, count: int) -> Array:

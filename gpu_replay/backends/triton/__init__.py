@@ -9,10 +9,9 @@ import triton.language as tl
 from ...arrays import Array
 from ...device import Device, Fault
 from ...forms import Form
-from ...reads import Recipe
+from ...recipes import Recipe
 from ...storage import Storage
 from ..interface import Faults, Sampler
-from ..rng import new_state
 from .launch import Launch
 from .sample import TritonSampler
 from .write import TritonWriter
@@ -36,9 +35,8 @@ def probe(device: Device) -> None:
 
 
 class TritonBackend:
-    def __init__(self, storage: Storage, seed: int) -> None:
+    def __init__(self, storage: Storage) -> None:
         self.storage = storage
-        self._state = new_state(storage.device, seed)
         self._writer = TritonWriter(storage)
 
     def append(self, form: Form, values: list[Array], steps: int | None, fault: Fault) -> None:
@@ -51,4 +49,4 @@ class TritonBackend:
         self._writer.write(form, values, None, fault)
 
     def sampler(self, recipe: Recipe, batch_size: int, faults: Faults) -> Sampler:
-        return TritonSampler(self.storage, self._state, recipe, batch_size, faults)
+        return TritonSampler(self.storage, recipe, batch_size, faults)

@@ -60,6 +60,12 @@ def episode_end(ring: tl.tuple, env: tl.tensor, pos: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def episode_start(ring: tl.tuple, env: tl.tensor, pos: tl.tensor) -> tl.tensor:
+    table = ring[2]
+    return tl.load(table[0] + slot_of(ring, env, pushes_through(ring, table, env, pos) - 1))
+
+
+@triton.jit
 def is_first(ring: tl.tuple, env: tl.tensor, pos: tl.tensor) -> tl.tensor:
     return (tl.load(ring[1] + slot_of(ring, env, pos)) & FIRST) != 0
 

@@ -1,12 +1,14 @@
 """What the kernels are specialized on. Sizes and lengths stay out, so they cause no recompiling."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 
 from ...codecs import Quantize
 from ...device import ALIGNMENT
+from ...reads import View
 from ...schema import Field
 from .launch import THREADS
 
@@ -141,17 +143,47 @@ class Store:
 
 
 @dataclass(frozen=True)
-class Load:
-    """A `reads.Read`."""
+class Plane:
+    """A `reads.View`, and where its slots lie in the scratch.
 
-    view: int
+    An anchor has `(length - cut) * depth` of them, and the planes before this one have
+    `length * depths - cuts` per anchor.
+    """
+
+    front: int
+    cut: int
+    earliest: int
+    depth: int
+    edge: bool
+    clamp: bool
+    depths: int
+    cuts: int
+
+    @classmethod
+    def of(cls, views: Sequence[View]) -> tuple["Plane", ...]:
+        planes, depths, cuts = [], 0, 0
+        for view in views:
+            cut, rest = view.front + view.back, (view.earliest, view.depth, view.edge, view.clamp)
+            planes.append(cls(view.front, cut, *rest, depths, cuts))
+            depths, cuts = depths + view.depth, cuts + cut * view.depth
+        return tuple(planes)
+
+    def rows(self, count: int, length: int) -> int:
+        return count * (length - self.cut) * self.depth
+
+
+@dataclass(frozen=True)
+class Load:
+    """A `recipes.Fetch`."""
+
+    plane: Plane
     tile: Tile
     codec: Codec
 
     @classmethod
-    def of(cls, view: int, field: Field) -> "Load":
-        tile = Tile.of(field.width, field.stored.itemsize, field.dtype.itemsize)
-        return cls(view, tile, Codec.of(field.codec))
+    def of(cls, plane: Plane, field: Field, dtype: torch.dtype) -> "Load":
+        sizes = sorted((field.stored.itemsize, dtype.itemsize))
+        return cls(plane, Tile.of(field.width, sizes[0], sizes[1]), Codec.of(field.codec))
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,20 @@ import triton
 import triton.language as tl
 
 from .draw import begin, draw, given
-from .ring import FAILED, FIRST, HEAD, LAST, NOWHERE, TAIL, TERMINAL, cursor, episode_end, slot_of
+from .ring import (
+    FAILED,
+    FIRST,
+    HEAD,
+    LAST,
+    NOWHERE,
+    TAIL,
+    TERMINAL,
+    cursor,
+    episode_end,
+    episode_start,
+    slot_of,
+)
+from .values import part
 
 
 @triton.jit(do_not_specialize=["stride", "num_envs", "size", "count", "length", "used", "views"])
@@ -21,8 +34,7 @@ def windows(
     used: tl.int64,
     views: tl.int64,
     DRAW: tl.constexpr,
-    SHIFTS: tl.constexpr,
-    EDGE: tl.constexpr,
+    PLANES: tl.constexpr,
     TIME_MAJOR: tl.constexpr,
     ANCHORS: tl.constexpr,
     STEPS: tl.constexpr,
@@ -47,7 +59,6 @@ def windows(
     index, env, ok, end = index[:, None], env[:, None], ok[:, None], end[:, None]
     pos = pos[:, None] + step
     valid = ok & (pos < end)
-    keep = ok if EDGE else valid
     pos = tl.minimum(pos, end - 1)
     slot = slot_of(ring, env, pos)
     flags = tl.load(ring[1] + slot, valid, 0)
@@ -59,13 +70,43 @@ def windows(
     tl.store(io[6] + row, (flags & FIRST) != 0, inside)
     tl.store(io[7] + row, (flags & LAST) != 0, inside)
     tl.store(io[8] + row, (flags & TERMINAL) != 0, inside)
-    for view in tl.static_range(len(SHIFTS)):
-        moved, there = slot, keep
-        if SHIFTS[view] != 0:
-            other = pos + SHIFTS[view]
+    for i in tl.static_range(len(PLANES)):
+        span, time = length - PLANES[i].cut, step - PLANES[i].front
+        row = time * count + index if TIME_MAJOR else index * span + time
+        slots = io[0] + views + count * (length * PLANES[i].depths - PLANES[i].cuts)
+        keep = ok if PLANES[i].edge else valid
+        wanted = inside & (time >= 0) & (time < span)
+        _view(ring, slots + row * PLANES[i].depth, env, pos, keep, ok, wanted, part(PLANES[i]))
+
+
+@triton.jit
+def _view(
+    ring: tl.tuple,
+    slots: tl.tensor,
+    env: tl.tensor,
+    pos: tl.tensor,
+    keep: tl.tensor,
+    ok: tl.tensor,
+    wanted: tl.tensor,
+    PLANE: tl.constexpr,
+) -> None:
+    slot, absent = slot_of(ring, env, pos), tl.where(ok, NOWHERE, FAILED)
+    if PLANE.earliest == 0 and PLANE.depth == 1:
+        tl.store(slots, tl.where(keep, slot, absent), wanted)
+    else:
+        episode = tl.load(ring[2][1] + slot)
+        tail, head = tl.load(cursor(ring, TAIL, env)), tl.load(cursor(ring, HEAD, env))
+        if PLANE.clamp:
+            start, end = episode_start(ring, env, pos), episode_end(ring, env, pos)
+        layer = 0
+        while layer < PLANE.depth:
+            other = pos + PLANE.earliest + layer
             moved = slot_of(ring, env, other)
-            there = keep & (tl.load(ring[2][1] + moved) == tl.load(ring[2][1] + slot))
-            there &= other >= tl.load(cursor(ring, TAIL, env))
-            there &= other < tl.load(cursor(ring, HEAD, env))
-        moved = tl.where(there, moved, tl.where(ok, NOWHERE, FAILED))
-        tl.store(io[0] + views + view * count * length + row, moved, inside)
+            there = (tl.load(ring[2][1] + moved) == episode) & (other >= tail) & (other < head)
+            if PLANE.clamp:
+                nearest = slot_of(ring, env, tl.where(other < pos, start, end - 1))
+                moved = tl.where(there, moved, nearest)
+            else:
+                moved = tl.where(there, moved, NOWHERE)
+            tl.store(slots + layer, tl.where(keep, moved, absent), wanted)
+            layer += 1
