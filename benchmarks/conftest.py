@@ -1,7 +1,9 @@
 """How the benchmarks are timed."""
 
 import gc
+import statistics
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,6 +16,7 @@ def pytest_addoption(parser):
     default = "cuda" if torch.cuda.is_available() else "cpu"
     parser.addoption("--device", default=default, choices=["cpu", "cuda"])
     parser.addoption("--seconds", default=1.5, type=float, help="time spent on each figure")
+    parser.addoption("--originals", type=Path, help="a folder with NAME.py for each drop-in NAME")
 
 
 @pytest.fixture
@@ -47,9 +50,10 @@ def measure(benchmark, request):
     """Time `call` in rounds of about 10 ms that each end in `wait`. Returns seconds per call.
 
     pytest-benchmark's own table shows rounds. `extra_info["microseconds"]` is the median per call.
+    pytest-benchmark takes one figure per test, so any other is measured `aside`.
     """
 
-    def measure(call, wait, *, queued_only=False):
+    def measure(call, wait, *, queued_only=False, aside=False):
         def run(calls):
             for _ in range(calls):
                 call()
@@ -66,6 +70,8 @@ def measure(benchmark, request):
         # A launch blocks once about a thousand are queued, which would count as host time.
         calls = min(max(round(0.01 / seconds(3)), 1), 100 if queued_only else 1000)
         rounds = max(round(request.config.getoption("--seconds") / calls / seconds(calls)), 5)
+        if aside:
+            return statistics.median(seconds(calls) for _ in range(rounds))
         benchmark.pedantic(run, setup=lambda: wait() or ((calls,), {}), rounds=rounds)
         wait()
         per_call = benchmark.stats["median"] / calls

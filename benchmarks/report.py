@@ -48,13 +48,14 @@ def figures(path: Path) -> dict:
         if "microseconds" not in info or "row" not in info:  # It failed, or was interrupted.
             continue
         row = groups.setdefault(benchmark["group"], {}).setdefault(info["row"], {})
-        row[info["column"]] = round(info.get("figure", info["microseconds"]), 1)
+        columns = info.get("figures") or {info["column"]: info["microseconds"]}
+        row |= {column: round(figure, 1) for column, figure in columns.items()}
     return {"processor": run["machine_info"]["cpu"].get("brand_raw"), "figures": groups}
 
 
 def benchmark_arguments(device: str, raw: Path) -> list[str]:
     """The figures that matter most come first."""
-    files = [f"benchmarks/test_{name}.py" for name in ("cycle", "limits", "calls")]
+    files = [f"benchmarks/test_{name}.py" for name in ("cycle", "limits", "dropins", "calls")]
     return [*files, "-q", "--benchmark-quiet", f"--device={device}", f"--benchmark-json={raw}"]
 
 

@@ -26,7 +26,7 @@ def repeated(call, device):
 
 def note(benchmark, row, nbytes, seconds):
     rate = nbytes * REPEATS / seconds / 1e9
-    benchmark.extra_info.update(row=row, column="GB/s read and written", figure=rate)
+    benchmark.extra_info.update(row=row, figures={"GB/s read and written": rate})
 
 
 @pytest.mark.benchmark(group="bandwidth")
