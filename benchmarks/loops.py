@@ -159,7 +159,7 @@ def rdpg(module, device):
         if on(module, device):
             return [buffer.sample_padded(32)["history"]]
         histories = [[e.get_history(t + 1) for t in range(51)] for e in buffer.sample_batch(32)]
-        return delivered([np.array(histories)], device)
+        return delivered([np.array(histories, np.float32)], device)
 
     return repeat(partial(buffer.add, episode), 1001), sample
 
