@@ -54,7 +54,7 @@ def planet(module, device, symbolic):
 
 
 def r2dreamer(module, device, images):
-    envs, rows = 16, 100_000
+    envs, rows = 16, 100_000 if images else 500_000
     options = {"batch_size": 16, "batch_length": 64, "max_size": rows}
     buffer = module.Buffer(SimpleNamespace(device=device, storage_device=device, **options))
     step = {key: np.zeros((envs, 1), bool) for key in ("is_first", "is_last", "is_terminal")}

@@ -15,10 +15,20 @@ Array = Any
 Namespace = Any
 """`Scalars`, `Numpy`, or an instance of `Torch`."""
 
+THREADED = 1 << 19
+"""From so many bytes on, torch's threads make up for its overhead."""
+
 
 def modulo(x: Array, n: Array) -> Array:
     """`x % n`. NumPy vectorizes `//` by one number but not `%`, which tells on large arrays."""
     return x - x // n * n if type(x) is np.ndarray and x.size >= 1024 else x % n
+
+
+def _words(rows: np.ndarray) -> torch.Tensor | None:
+    """`rows` in elements of 16 bytes, if it allows that: torch scatters element by element."""
+    if not rows.flags.carray or rows.ctypes.data % 16 or rows.nbytes // len(rows) % 16:
+        return None
+    return torch.from_numpy(rows.reshape(len(rows), -1).view(np.complex128))
 
 
 class Scalars:
@@ -53,6 +63,15 @@ class Numpy:
     take = staticmethod(np.ndarray.__getitem__)
     put = staticmethod(np.ndarray.__setitem__)
     put_max = staticmethod(np.maximum.at)
+
+    @staticmethod
+    def put_rows(target: Array, index: Array, rows: Array) -> None:
+        """`put` for a vector of indices and a whole row for each."""
+        words = [_words(x) for x in (target, rows)] if rows.nbytes >= THREADED else [None]
+        if words[0] is None or words[1] is None:
+            target[index] = rows
+        else:
+            words[0].index_copy_(0, torch.from_numpy(index), words[1])
 
     @staticmethod
     def cast(x: Array, dtype: str) -> Array:
@@ -130,6 +149,8 @@ class Torch:
             target[index] = value.to(target.dtype)
         else:
             target.index_fill_(0, index.reshape(-1), value)
+
+    put_rows = put
 
     @staticmethod
     def put_max(target: Array, index: Array, value: Array) -> None:

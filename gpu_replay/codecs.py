@@ -89,4 +89,7 @@ class Quantize:
         """The levels of `x`, which is uint8 or float32."""
         if x.dtype.itemsize == 1:
             return x >> (8 - self.bits)
-        return xp.cast(((x - self.origin) * self.gain + self.bias).clip(0, self.top), "uint8")
+        scaled = x - self.origin
+        scaled *= self.gain
+        scaled += self.bias
+        return xp.cast(scaled.clip(0, self.top), "uint8")

@@ -18,6 +18,8 @@ Shape = tuple[int, ...]
 Remote = torch.device | None
 """The buffer's device if the host cannot read it without waiting. None: judge on the host."""
 
+_CACHED = 1 << 16
+"""Encode so many values at a time, so that each pass finds them in the cache."""
 _NUMBERS = (bool, int, float)
 _LEAVES = frozenset({np.ndarray, torch.Tensor, *_NUMBERS, *(d.type for d in dtypes.TORCH)})
 
@@ -204,16 +206,19 @@ class Field:
         if array.dtype == np.uint8:
             return codec.encode(Numpy, array).astype(np.uint8, copy=False)
         flat = array.astype(np.float32, copy=False).reshape(-1)
-        if flat.size and codec.outside(np.array([flat.min(), flat.max()])).any():
-            outside = codec.outside(flat)
-            if _kept(outside.reshape(array.shape), keep).any():
-                seen = _kept(array, keep)
-                raise self._error(
-                    f"floats from {codec.low} to {codec.high}, or uint8",
-                    f"floats from {seen.min()} to {seen.max()}",
-                )
-            flat = np.where(outside, np.float32(codec.origin), flat)
-        return codec.encode(Numpy, flat).reshape(array.shape)
+        levels, (low, high), judged = np.empty(flat.size, np.uint8), codec.bounds, False
+        for start in range(0, flat.size, _CACHED):
+            part = flat[start : start + _CACHED]
+            if not (low <= part.min() and part.max() <= high):
+                if not judged and _kept(codec.outside(flat).reshape(array.shape), keep).any():
+                    seen = _kept(array, keep)
+                    raise self._error(
+                        f"floats from {codec.low} to {codec.high}, or uint8",
+                        f"floats from {seen.min()} to {seen.max()}",
+                    )
+                part, judged = np.where(codec.outside(part), np.float32(codec.origin), part), True
+            levels[start : start + _CACHED] = codec.encode(Numpy, part)
+        return levels.reshape(array.shape)
 
     def _error(self, expected: str, got: object) -> ValueError:
         return ValueError(f"{quote(self.key)}: expected {expected}, got {got}")

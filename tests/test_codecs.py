@@ -82,4 +82,8 @@ def test_the_noise_of_a_large_batch_does_not_repeat(target):
     buffer = target.buffer(1, codecs={"x": Quantize(bits=1, noise=True)})
     buffer.add({"x": np.zeros(300_001, np.uint8), "is_last": False})
     noise = buffer.sample(10, 1)["x"][:, 0].cpu().numpy()
-    assert np.abs(np.corrcoef(noise) - np.eye(10)).max() < 0.01
+    shifted = np.concatenate([np.roll(noise, by, axis=1) for by in range(4)])
+    assert np.abs(np.corrcoef(shifted) - np.eye(40)).max() < 0.01
+    for row in noise[::3]:
+        assert stats.kstest(row * 2, "uniform").pvalue > 1e-4
+        assert len(np.unique(row)) > 60_000

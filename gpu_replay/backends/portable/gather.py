@@ -1,14 +1,16 @@
 """Copying one field's rows into a batch, decoded and padded."""
 
 import math
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
+from itertools import repeat
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from ... import dtypes
-from ...arrays import Array
+from ...arrays import THREADED, Array
 from ...codecs import Quantize
 from ...device import Device
 from ...memory import Recycler
@@ -16,8 +18,6 @@ from ...recipes import Output
 from ...storage import Column
 from .words import Noise
 
-_THREADED = 1 << 17
-"""From so many bytes on, torch's threads make up for its overhead."""
 _CHUNK = 1 << 20
 """Decode so many values at a time on the host, so that each pass finds them in the cache."""
 
@@ -48,7 +48,7 @@ class Gather:
         self.shape, self.dtype, self.recycler = output.lead + output.row, output.dtype, recycler
         self.stored = dtypes.carried(column.tensor).view(len(column.tensor), self.field.width)
         self.plain = self.dtype == self.field.stored
-        few = math.prod(self.shape) * self.dtype.itemsize < _THREADED
+        few = math.prod(self.shape) * self.dtype.itemsize < THREADED
         self.small = few and not device.remote and self.dtype == self.stored.dtype and self.plain
 
     def __call__(self, rows: Rows, noise: Noise | None, out: torch.Tensor | None) -> torch.Tensor:
@@ -68,10 +68,15 @@ class Gather:
             if self.plain:
                 torch.index_select(stored, 0, index, out=dtypes.carried(flat))
             else:
-                step = len(index) if remote else max(_CHUNK // max(field.width, 1), 1)
-                for part, target in zip(index.split(step), flat.split(step), strict=True):
+                step = max(_CHUNK // max(field.width, 1), 1)
+                whole = remote or index.numel() <= step
+                parts, targets = ((x,) if whole else x.split(step) for x in (index, flat))
+                noises: Iterable[torch.Tensor | None] = repeat(None)
+                if noise is not None and field.codec and field.codec.noise:
+                    noises = noise.chunks(targets[0].numel(), len(parts))
+                for part, target, chunk in zip(parts, targets, noises, strict=False):
                     values = stored.index_select(0, part).view(field.stored)
-                    _decode(field.codec, values, noise, target)
+                    _decode(field.codec, values, chunk, target)
             if keep is not None and remote:
                 dtypes.carried(flat).masked_fill_(~keep.reshape(-1, 1), 0)
             elif keep is not None:
@@ -82,16 +87,15 @@ class Gather:
 
 
 def _decode(
-    codec: Quantize | None, values: torch.Tensor, noise: Noise | None, out: torch.Tensor
+    codec: Quantize | None, values: torch.Tensor, noise: torch.Tensor | None, out: torch.Tensor
 ) -> None:
     wide = out if out.dtype == torch.float32 else torch.empty_like(out, dtype=torch.float32)
     step, origin = (codec.step, codec.origin) if codec else (1, 0)
-    if codec and codec.noise and noise is not None:
+    wide.copy_(values)
+    if noise is not None:
         # A level and 16 bits of noise make a 24-bit integer, which float32 holds exactly.
-        wide.copy_(noise.draw(values)).add_(values, alpha=2**16)
+        torch.add(noise[: wide.numel()].view(wide.shape), wide, alpha=2**16, out=wide)
         step, origin = step / 2**16, origin + step / 2
-    else:
-        wide.copy_(values)
     if step != 1:
         wide.mul_(step)
     if origin:

@@ -132,6 +132,8 @@ class PortableSampler:
         xp, storage, recipe = self.xp, self.storage, self.recipe
         env, pos, ok = drawn
         end = episode_end(xp, storage, env, pos) if self.anchors.padded else None
+        if end is not None and not xp.maybe(end - pos < self.anchors.length):
+            end = None
         steps = xp.arange(self.anchors.length)
         if recipe.time_major:
             steps = steps[:, None]

@@ -1,5 +1,7 @@
 """Words of the random stream, and what is made of them."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import torch
 
@@ -52,19 +54,27 @@ def shuffled(xp: Namespace, count: int, total: Array, keys: Array) -> Array:
 
 
 class Noise:
-    """Uniform int16 values, all seeded by one word of the stream.
-
-    They are hashed in torch even on the host, where its threads share the work.
-    """
+    """Uniform int16 values for a batch, all seeded by one word of the stream."""
 
     def __init__(self, seed: Array) -> None:
         self._start = seed if isinstance(seed, torch.Tensor) else torch.from_numpy(seed)
-        self._steps: torch.Tensor | None = None
 
-    def draw(self, like: torch.Tensor) -> torch.Tensor:
-        count = -(-like.numel() // 4)
-        if self._steps is None or len(self._steps) <= count:
-            self._steps = torch.arange(count + 1, device=like.device).mul_(GOLDEN)
-        words = mix(self._steps[:count] + self._start)
-        self._start = self._start + self._steps[count]
-        return words.view(torch.int16)[: like.numel()].view(like.shape)
+    def chunks(self, size: int, count: int) -> Iterator[torch.Tensor]:
+        """`count` times one float32 vector of `size` new values. Any three are independent.
+
+        Hashing takes a dozen passes, so only two vectors are hashed. Each later chunk adds the
+        second, at an offset of its own, to the first.
+        """
+        first = self._hash(size)
+        chunk = first.float()
+        yield chunk
+        second, total = self._hash(size + count), torch.empty_like(first)
+        for offset in range(1, count):
+            yield chunk.copy_(torch.add(first, second[offset : offset + size], out=total))
+
+    def _hash(self, size: int) -> torch.Tensor:
+        """In torch even on the host, where its threads share the work."""
+        steps = torch.arange(-(-size // 4) + 1, device=self._start.device)
+        words = steps.mul_(GOLDEN).add_(self._start)
+        self._start = words[-1:].clone()
+        return mix(words[:-1]).view(torch.int16)[:size]

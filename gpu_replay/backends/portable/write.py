@@ -134,7 +134,7 @@ class PortableWriter:
         xp.put(storage.claims, slots, 0)
         for put, value in zip(form.puts, values, strict=True):
             column = storage.columns[put.key]
-            xp.put(column.array, winners, value.reshape(len(ids), *column.field.shape))
+            xp.put_rows(column.array, winners, value.reshape(len(ids), *column.field.shape))
 
     def _ingest(
         self, form: Form, values: list[Array], fault: Fault
