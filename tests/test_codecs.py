@@ -87,3 +87,15 @@ def test_the_noise_of_a_large_batch_does_not_repeat(target):
     for row in noise[::3]:
         assert stats.kstest(row * 2, "uniform").pvalue > 1e-4
         assert len(np.unique(row)) > 60_000
+
+
+@pytest.mark.large
+def test_a_large_write_is_judged_to_its_last_value_unless_that_is_masked(target):
+    buffer = target.buffer(2, num_envs=2, codecs={"x": Quantize(0, 255)})
+    values = np.float32(np.arange(400_002).reshape(2, -1) % 251)
+    values[1, -1] = 256
+    step = {"x": values, "is_last": [False, False]}
+    with pytest.raises(ValueError, match=r"from 0\.0 to 256\.0"):
+        buffer.add(step)
+    buffer.add(step, mask=[True, False])
+    assert np.array_equal(buffer.sample(1, 1)["x"][0, 0].cpu(), values[0])

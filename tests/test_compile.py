@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from gpu_replay import NotEnoughData, PerEpisode, Quantize, compiling
+from gpu_replay import NotEnoughData, PerEpisode, Quantize, Read, compiling
 
 from .helpers import assert_same_bits, numbered
 
@@ -34,6 +34,7 @@ def grow(buffer, start):
 CALLS = {
     "windows": lambda b: b.sample(5, 4, pad="edge", shift={"reward": -1}, time_major=True),
     "per episode": lambda b: b.sample(5, 2, cross_episodes=True, by=PerEpisode()),
+    "reads": lambda b: b.sample(5, 3, fields={"a": Read("obs", 1, stack=2), "b": "reward"}),
     "transitions": lambda b: b.sample_transitions(5, n_step=2, gamma=0.5),
     "episodes": lambda b: b.sample_episodes(2, 8, replace=False),
     "read": lambda b: b.read(b.sample(3, 3)["id"][:, 0], 2),

@@ -307,3 +307,29 @@ def test_one_thread_adds_while_another_samples(target):
         finally:
             enough.set()
     assert buffer.stats()["rows_added"] == 2 * adder.result()
+
+
+def _read_only(x):
+    x.flags.writeable = False
+    return x
+
+
+def _unaligned(x):
+    moved = np.ndarray(x.shape, x.dtype, np.empty(x.nbytes + 4, np.uint8), 4)
+    moved[...] = x
+    return moved
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("width", [2048, 2049])
+@pytest.mark.parametrize("layout", [np.copy, np.asfortranarray, _read_only, _unaligned])
+def test_a_large_update_keeps_every_bit_and_its_last_duplicate(target, width, layout):
+    buffer = target.buffer(100)
+    buffer.extend({"x": np.zeros((120, width), np.float32), "is_last": np.zeros(120, bool)})
+    rng = np.random.default_rng(0)
+    ids, bits = rng.integers(0, 130, 300), rng.integers(-(2**31), 2**31, (300, width), np.int32)
+    buffer.update(ids, {"x": layout(bits.view(np.float32))})
+    wanted = np.zeros((130, width), np.int32)
+    for i, row in zip(ids, bits, strict=True):
+        wanted[i] = row
+    assert np.array_equal(buffer.read([20], 100)["x"][0].view(torch.int32).cpu(), wanted[20:120])
