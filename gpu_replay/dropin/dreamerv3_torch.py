@@ -7,6 +7,7 @@ the device: before each batch it takes in the new rows, and drops the episodes t
 from collections import deque
 from collections.abc import Mapping, Sequence
 from itertools import zip_longest
+from operator import is_
 from typing import Any
 
 import numpy as np
@@ -58,7 +59,8 @@ class Dataset(DropIn[ReplayBuffer]):
     def __next__(self) -> dict[str, torch.Tensor]:
         # An episode gets its action keys with its second row.
         sizes = {name: n for name, rows in self.episodes.items() if (n := len(rows["reward"])) > 1}
-        if sizes != self._seen:
+        same = all(map(is_, map(self.episodes.get, self._sources), self._sources.values()))
+        if sizes != self._seen or not same:
             try:
                 self._follow(sizes)
             except BaseException:  # The next call starts over from the dict.
@@ -87,6 +89,8 @@ class Dataset(DropIn[ReplayBuffer]):
         """The rows of each episode that the device has,"""
         self._seen: dict[str, int] = {}
         """and that the dict had at the last batch."""
+        self._sources: Cache = {}
+        """The dict's items then. A running episode that is erased comes back under its id."""
 
     def _follow(self, sizes: dict[str, int]) -> None:
         taken, lanes = self._taken, len(self._lanes)
@@ -100,8 +104,11 @@ class Dataset(DropIn[ReplayBuffer]):
         if not grown <= {lane[-1] for lane in self._lanes if lane}:
             lanes = max(lanes + 1, len(grown))  # More episodes run at once than there are lanes.
         lingering = sum(taken[name] for name in taken.keys() - sizes.keys())
-        cut = any(sizes[name] < taken[name] for name in grown)
-        if lanes > len(self._lanes) or cut or lingering > _LINGERING * sum(sizes.values()):
+        stale = any(
+            sizes[name] < taken[name] or self.episodes[name] is not self._sources.get(name)
+            for name in taken.keys() & sizes.keys()
+        )
+        if lanes > len(self._lanes) or stale or lingering > _LINGERING * sum(sizes.values()):
             self._clear(lanes, self.device)
             steps = dict.fromkeys(sorted(sizes.keys() - steps.keys()), 0) | steps
         jobs = self._assign(steps, sizes)
@@ -109,7 +116,7 @@ class Dataset(DropIn[ReplayBuffer]):
             self.core.resize(int(max(self._rows) * _GROWTH) * lanes)
         for names in zip_longest(*jobs):
             self._write(names, sizes)
-        self._seen = sizes
+        self._seen, self._sources = sizes, {name: self.episodes[name] for name in sizes}
 
     def _drop(self, sizes: dict[str, int]) -> None:
         """A lane evicts in order, so an erased episode waits for older ones that were spared."""

@@ -55,6 +55,20 @@ def test_windows_run_on_into_the_next_episode_and_the_running_one(device):
     assert distinct(check(next(dataset))) == {(200, 201, 202)}
 
 
+@pytest.mark.large
+@pytest.mark.parametrize("rows", [2, 3, 6])
+@pytest.mark.parametrize("noticed", [False, True])
+def test_an_erased_episode_that_comes_back_is_a_new_one(device, rows, noticed):
+    cache = cache_of(90, 3)
+    dataset = dataset_of(cache, device, batch_size=2000, batch_length=1)
+    next(dataset)
+    del cache["0001"]
+    if noticed:
+        next(dataset)
+    cache["0001"] = cache_of(0, 0, rows)["0002"]
+    assert distinct(check(next(dataset)).flatten()) == {*range(90), *range(200, 200 + rows)}
+
+
 def test_less_data_than_a_window_is_spliced_and_none_is_an_error(device):
     cache = cache_of(1)
     dataset = dataset_of(cache, device, batch_length=5)
