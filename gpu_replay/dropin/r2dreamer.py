@@ -24,6 +24,7 @@ class Buffer(DropIn[ReplayBuffer]):
         self.num_eps = 0
         self._max_size, self._added = integer("max_size", float(config.max_size), 1, 2**62), 0
         self._episode: torch.Tensor | None = None
+        self._logs: dict[str, tuple[torch.Size, torch.dtype]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_episode": None}
@@ -33,9 +34,14 @@ class Buffer(DropIn[ReplayBuffer]):
         return min(self._added, self.core.capacity)
 
     def add_transition(self, data: TensorDict) -> None:
-        """One step per env. No window spans a change of an env's `episode`."""
-        core, envs = self.core, len(data)
+        """One step per env. No window spans a change of an env's `episode`.
+
+        Envs report `log_` keys when they please. Those of the first step are kept, or else zero.
+        """
+        core, envs, row, logs = self.core, len(data), dict(data.items()), self._logs
+        logged = {key: row.pop(key) for key in list(row) if key.startswith("log_")}
         if not self._added:
+            logs = {key: (value.shape, value.dtype) for key, value in logged.items()}
             host: Any = ["row"] if self.storage_device.type == "cpu" else "auto"
             capacity = -(-self._max_size // envs) * envs
             core = ReplayBuffer(capacity, num_envs=envs, device=core.device, host=host)
@@ -43,8 +49,11 @@ class Buffer(DropIn[ReplayBuffer]):
         first: Any = np.ones(envs, bool)
         if before is not None and before.shape == episode.shape:
             first = episode != before.to(episode.device)
-        core.add({"row": data, "is_first": first})
-        self.core, self._added, self._episode = core, self._added + envs, episode.clone()
+        for key, (shape, dtype) in logs.items():
+            row[key] = logged[key] if key in logged else episode.new_zeros(shape, dtype=dtype)
+        core.add({"row": row, "is_first": first})
+        self.core, self._logs, self._episode = core, logs, episode.clone()
+        self._added += envs
 
     def sample(self) -> tuple[TensorDict, list[torch.Tensor], tuple[torch.Tensor, torch.Tensor]]:
         """Steps with the actions that led to them, their index, and the latents before them."""

@@ -84,6 +84,8 @@ class ReplayBuffer(DropIn[buffer.ReplayBuffer]):
         not used.
         """
         own = batch_size // self.num_envs * self.num_envs
+        if batch_size and not own:
+            raise ValueError(f"batch_size: expected at least {self.num_envs}, got {batch_size}")
         if self._external is None or external_batch_size <= 0:
             batch = self.core.sample(own, batch_length, cross_episodes=True)
         else:

@@ -62,3 +62,14 @@ def test_an_update_lands_on_its_rows_and_not_on_their_successors(device):
 def test_no_window_spans_a_change_of_episode(device):
     buffer = numbered(device, episode=lambda t: 2 * (t >= 5))
     assert distinct(buffer.sample()[0]["obs"][:, 0, 0]) == {6, 106}
+
+
+def test_log_keys_may_come_and_go_but_no_others(device):
+    buffer = numbered(device, steps=0)
+    for t, key in enumerate(["log_a", "log_b", "log_a", "log_b"]):
+        buffer.add_transition(step(t, device).set(key, torch.full((2, 1), t + 1.0)))
+    with pytest.raises(ValueError, match="extra"):
+        buffer.add_transition(step(4, device).set("extra", torch.zeros(2)))
+    data = buffer.sample()[0]
+    assert "log_b" not in data
+    assert distinct(data["log_a"][..., 0]) == {(0, 3, 0)}

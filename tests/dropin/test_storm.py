@@ -54,6 +54,8 @@ def test_demonstrations_come_last(device, tmp_path, protocol):
     steps = check(buffer.sample(6, 31, 3))
     assert (buffer.external_buffer_length, len(steps), steps[:6].max() < 200) == (4, 37, True)
     assert distinct(steps[6:]) == {(200, 201, 202), (201, 202, 203)}
+    with pytest.raises(ValueError, match="batch_size: expected at least 2"):
+        buffer.sample(1, 2, 3)
     assert np.array_equal(buffer.sample_external(1, 4)[0][0].cpu(), rows(np.arange(200, 204))[0])
 
 
