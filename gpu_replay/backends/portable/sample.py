@@ -44,6 +44,9 @@ class PortableSampler:
         self.used = words_used(recipe, batch_size)
         self.needed = recipe.needed(batch_size)
         self.single = storage.num_envs == 1 and not self.device.remote
+        # NumPy takes longer to convert a Python number than to compare a small batch with it.
+        bits = (0, FIRST, LAST, TERMINAL)
+        self.bits: list[Array] = [b if self.device.remote else np.array(b, np.uint8) for b in bits]
         outputs = recipe.outputs(batch_size)[MARKS + len(recipe.sums) :]
         self.gathers = [
             (Gather(self.device, fetch.column, output, recyclers[fetch.key]), fetch.view)
@@ -138,9 +141,9 @@ class PortableSampler:
         if recipe.time_major:
             steps = steps[:, None]
         else:
-            env, pos, end, ok = (
+            env, pos, end, ok = [
                 x if x is None or type(x) is int else x[:, None] for x in (env, pos, end, ok)
-            )
+            ]
         pos = pos + steps
         valid = failed = None
         if ok is not None:
@@ -157,12 +160,15 @@ class PortableSampler:
             self._view(view, env, pos, Rows(slots, real if view.edge else valid, failed))
             for view in recipe.views
         ]
+        zero, first, last, terminal = self.bits
+        everywhere = flags >= zero
         if valid is None:
-            valid = xp.full(self.shape, True, "bool")
+            valid = everywhere
         else:
-            valid = xp.full(self.shape, True, "bool") & valid
+            valid = everywhere & valid
             ids, flags = xp.where(valid, ids, -1), flags * valid
-        return [ids, valid, (flags & FIRST) != 0, (flags & LAST) != 0, flags >= TERMINAL], views
+        marks = [ids, valid, (flags & first) > zero, (flags & last) > zero, flags >= terminal]
+        return marks, views
 
     def _view(self, view: View, env: Array, pos: Array, window: Rows) -> Rows:
         xp, storage = self.xp, self.storage
