@@ -53,7 +53,7 @@ def planet(module, device, symbolic):
     return repeat(write, 100_000), partial(memory.sample, 50, 50)
 
 
-def r2dreamer(module, device, images):
+def r2dreamer(module, device, images=False, update=False):
     envs, rows = 16, 100_000 if images else 500_000
     options = {"batch_size": 16, "batch_length": 64, "max_size": rows}
     buffer = module.Buffer(SimpleNamespace(device=device, storage_device=device, **options))
@@ -63,13 +63,14 @@ def r2dreamer(module, device, images):
     step |= {"stoch": floats(envs, 32, 16), "deter": floats(envs, 2048)}
     latents = delivered([floats(16, 64, 32, 16), floats(16, 64, 2048)], device)
 
-    def sample_and_update():
+    def sample():
         data, index, _ = buffer.sample()
-        buffer.update(index, *latents)
+        if update:
+            buffer.update(index, *latents)
         return [data["action"], data["deter"]]
 
     write = partial(buffer.add_transition, TensorDict(step, [envs], device=device))
-    return repeat(write, rows // envs), sample_and_update
+    return repeat(write, rows // envs), sample
 
 
 def tdmpc2(module, device):
@@ -192,7 +193,8 @@ LOOPS = {
     "planet, pixels": Loop("planet", partial(planet, symbolic=False), 5),
     "planet, state": Loop("planet", partial(planet, symbolic=True), 5),
     "r2dreamer, pixels": Loop("r2dreamer", partial(r2dreamer, images=True), 1 / 8),
-    "r2dreamer, state": Loop("r2dreamer", partial(r2dreamer, images=False), 1 / 8),
+    "r2dreamer, state": Loop("r2dreamer", r2dreamer, 1 / 8),
+    "r2dreamer, state, with update": Loop("r2dreamer", partial(r2dreamer, update=True), 1 / 8),
     "tdmpc2": Loop("tdmpc2", tdmpc2, 1 / 500),
     "dreamerv3_torch": Loop("dreamerv3_torch", dreamerv3_torch, 0),
     "storm": Loop("storm", storm, 1),
