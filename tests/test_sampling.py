@@ -248,3 +248,31 @@ def test_only_a_few_queues_are_kept_and_a_dropped_one_comes_back(target):
     assert sizes[0] < sizes[3] == sizes[-1]
     buffer.extend(numbered([1] * 16 + [2], start=12))
     assert distinct(buffer.sample(32, 2)["step"]) == {(10, 11), (28, 29)}
+
+
+@pytest.mark.parametrize("options", [{}, {"cross_episodes": True}, {"pad": "zero"}])
+def test_long_windows_are_right_whether_or_not_they_pass_the_end_of_the_ring(target, options):
+    buffer = target.buffer(3 * 40, num_envs=3)
+    t = np.arange(55)[None].repeat(3, 0)
+    number = 3 * t + np.arange(3)[:, None]
+    wide = number[..., None, None] + np.arange(6).reshape(2, 3)
+    rows = {"x": number, "wide": wide, "odd": t[..., None] % 2 == 1, "none": wide[..., :0]}
+    buffer.extend(rows | {"is_last": t == 39, "is_terminal": t == 39})
+    starts = range(15, 39 if options.get("cross_episodes") else 24)
+    first = buffer.read([45, 46], 17, **options)
+    calls = [
+        (buffer.read([3 * s + 2, 46], 17, **options, out=first.clone() if s % 2 else None), s)
+        for s in (*starts[7:11], starts[-1])
+    ]
+    for batch, start in (*calls, (first, 15), (buffer.sample(2, 17, **options), None)):
+        assert all(value.is_contiguous() for value in batch.values())
+        batch = batch.cpu()
+        ids, valid = batch["id"], batch["valid"]
+        assert start in (None, ids[0, 0] // 3)
+        assert (ids.diff() == 3)[valid[:, 1:]].all()
+        assert torch.equal(batch["x"], ids * valid)
+        assert torch.equal(batch["wide"][..., 1, 2], (ids + 5) * valid)
+        assert torch.equal(batch["odd"][..., 0], (ids // 3 % 2 == 1) & valid)
+        assert torch.equal(batch["is_first"], ids // 3 == 40)
+        assert torch.equal(batch["is_last"], ids // 3 == 39)
+        assert torch.equal(batch["is_terminal"], ids // 3 == 39)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
 from itertools import repeat
 from typing import NamedTuple
 
@@ -28,6 +29,13 @@ class Rows(NamedTuple):
     slots: Array
     keep: Array | None
     failed: Array | None
+    runs: bool = False
+    """`slots` has only the first of each window's consecutive slots."""
+
+
+def runs_of(array: np.ndarray, length: int) -> np.ndarray:
+    """A view whose item `i` is `array[i : i + length]`."""
+    return np.moveaxis(np.lib.stride_tricks.sliding_window_view(array, length, 0), -1, 1)
 
 
 def _writable(out: torch.Tensor) -> AbstractContextManager[object]:
@@ -51,8 +59,17 @@ class Gather:
         few = math.prod(self.shape) * self.dtype.itemsize < THREADED
         self.small = few and not device.remote and self.dtype == self.stored.dtype and self.plain
 
+    @cached_property
+    def _runs(self) -> np.ndarray:
+        return runs_of(self.column.array, self.shape[1])
+
     def __call__(self, rows: Rows, noise: Noise | None, out: torch.Tensor | None) -> torch.Tensor:
-        slots, keep, failed = rows
+        slots, keep, failed, runs = rows
+        if runs:
+            if out is None:
+                return torch.from_numpy(self._runs[slots])
+            deliver(self._runs[slots], out)
+            return out
         if self.small:  # Slots are in range; "wrap" only spares NumPy a buffer behind `out`.
             taken = self.column.array.take(slots, 0, None if out is None else out.numpy(), "wrap")
             if keep is not None:

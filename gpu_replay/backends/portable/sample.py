@@ -16,8 +16,11 @@ from ...storage import Storage
 from ..interface import Faults
 from ..rng import ROUNDS, words_used
 from .anchors import episode_end, episode_start, is_finished, limits, offer
-from .gather import Gather, Rows, deliver
+from .gather import Gather, Rows, deliver, runs_of
 from .words import Noise, Words, shuffled
+
+_RUN = 16
+"""From so many rows on, NumPy copies a window faster whole than row by row."""
 
 
 class Drawn(NamedTuple):
@@ -52,6 +55,13 @@ class PortableSampler:
             (Gather(self.device, fetch.column, output, recyclers[fetch.key]), fetch.view)
             for fetch, output in zip(recipe.fetches, outputs, strict=True)
         ]
+        self.runs, length = None, self.anchors.length
+        whole = not any(
+            view.front or view.back or view.shift or view.stack for view in recipe.views
+        )
+        small = all(gather.small for gather, _ in self.gathers) and not self.device.remote
+        if whole and small and not recipe.time_major and _RUN <= length <= storage.size:
+            self.runs = runs_of(storage.flags, length), np.arange(length) * storage.num_envs
 
     def __call__(
         self, queue: Queue | None, argument: Any, out: list[torch.Tensor] | None
@@ -137,6 +147,10 @@ class PortableSampler:
         end = episode_end(xp, storage, env, pos) if self.anchors.padded else None
         if end is not None and not xp.maybe(end - pos < self.anchors.length):
             end = None
+        if self.runs and end is None:
+            offset = pos % storage.size
+            if not xp.maybe(offset > storage.size - self.anchors.length):
+                return self._runs(env * storage.size + offset, self._ids(env, pos))
         steps = xp.arange(self.anchors.length)
         if recipe.time_major:
             steps = steps[:, None]
@@ -160,15 +174,22 @@ class PortableSampler:
             self._view(view, env, pos, Rows(slots, real if view.edge else valid, failed))
             for view in recipe.views
         ]
+        return self._marks(ids, flags, valid), views
+
+    def _runs(self, slots: Array, ids: Array) -> tuple[list[Array], list[Rows]]:
+        """Windows that are each one block of memory need no slot but their first."""
+        assert self.runs is not None
+        flags, id_steps = self.runs
+        marks = self._marks(ids[:, None] + id_steps, flags[slots], None)
+        return marks, [Rows(slots, None, None, True)] * len(self.recipe.views)
+
+    def _marks(self, ids: Array, flags: Array, kept: Array | None) -> list[Array]:
         zero, first, last, terminal = self.bits
-        everywhere = flags >= zero
-        if valid is None:
-            valid = everywhere
-        else:
-            valid = everywhere & valid
-            ids, flags = xp.where(valid, ids, -1), flags * valid
-        marks = [ids, valid, (flags & first) > zero, (flags & last) > zero, flags >= terminal]
-        return marks, views
+        valid = flags >= zero
+        if kept is not None:
+            valid &= kept
+            ids, flags = self.xp.where(valid, ids, -1), flags * valid
+        return [ids, valid, (flags & first) > zero, (flags & last) > zero, flags >= terminal]
 
     def _view(self, view: View, env: Array, pos: Array, window: Rows) -> Rows:
         xp, storage = self.xp, self.storage
@@ -177,7 +198,7 @@ class PortableSampler:
         time = slice(view.front, self.anchors.length - view.back)
         lead = (time, slice(None)) if self.recipe.time_major else (slice(None), time)
         part = (*lead, None) if view.stack else lead
-        pos, slots, keep, failed = (None if x is None else x[part] for x in (pos, *window))
+        pos, slots, keep, failed = (None if x is None else x[part] for x in (pos, *window[:3]))
         if not (view.shift or view.stack):
             return Rows(slots, keep, failed)
         other = pos + view.earliest
