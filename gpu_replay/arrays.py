@@ -4,6 +4,8 @@ Code written against one of these namespaces, by convention `xp`, runs unchanged
 (never waiting for their device), on NumPy arrays, and on the Python ints of a single env.
 """
 
+import operator
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,8 @@ Namespace = Any
 
 THREADED = 1 << 19
 """From so many bytes on, torch's threads make up for its overhead."""
+
+_INT64 = np.dtype(np.int64)
 
 
 def modulo(x: Array, n: Array) -> Array:
@@ -34,6 +38,7 @@ def _words(rows: np.ndarray) -> torch.Tensor | None:
 class Scalars:
     """Python ints and bools that index NumPy arrays. A tenth of NumPy's cost per operation."""
 
+    number = operator.index
     maybe = bool
     minimum = min
     maximum = max
@@ -65,6 +70,12 @@ class Numpy:
     put_max = staticmethod(np.maximum.at)
 
     @staticmethod
+    @lru_cache(256)
+    def number(n: int) -> Array:
+        """`n` as an operand. To convert a Python int takes as long as a small operation."""
+        return np.array(n, np.int64)
+
+    @staticmethod
     def put_rows(target: Array, index: Array, rows: Array) -> None:
         """`put` for a vector of indices and a whole row for each."""
         words = [_words(x) for x in (target, rows)] if rows.nbytes >= THREADED else [None]
@@ -85,7 +96,7 @@ class Numpy:
 
     @staticmethod
     def cumsum(x: Array) -> Array:
-        return np.add.accumulate(x, -1, np.int64)
+        return np.add.accumulate(x, -1, _INT64)
 
     @staticmethod
     def cummax(x: Array) -> Array:
@@ -115,6 +126,7 @@ class Numpy:
 class Torch:
     """Tensors on one device. No operation reads a value back."""
 
+    number = operator.index
     where = staticmethod(torch.where)
     concatenate = staticmethod(torch.cat)
     stack = staticmethod(torch.stack)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from .arrays import Array
+from .arrays import Array, Namespace
 from .device import Device
 
 # The bits of a row's flags.
@@ -30,12 +30,13 @@ class Rule(NamedTuple):
     reach: int
     """The start lies this many rows back, or at the episode's first row if that is nearer."""
 
-    def pushes(self, age: Array) -> Array:
+    def pushes(self, xp: Namespace, age: Array) -> Array:
+        at = xp.number(self.at)
         if self.onward == NEVER:
-            return age == self.at
+            return age == at
         if self.onward == self.at + 1:
-            return age >= self.at
-        return (age == self.at) | (age >= self.onward)
+            return age >= at
+        return (age == at) | (age >= self.onward)
 
 
 TABLE = Rule(0, NEVER, 0)

@@ -60,7 +60,7 @@ def limits(xp: Namespace, storage: Storage, anchors: Anchors, env: Array) -> tup
         safe = xp.maximum(upper - anchors.ahead, xp.take(storage.opened, env))
         upper = xp.where(is_finished(xp, storage, env), upper, safe)
     if not anchors.inside:
-        upper = upper - (anchors.length - 1)
+        upper = upper - xp.number(anchors.length - 1)
     return lower, upper
 
 
@@ -69,7 +69,7 @@ def offer(
 ) -> Offer:
     lower, upper = limits(xp, storage, anchors, env)
     if queue is None:
-        return Offer(lower, upper, lower, xp.maximum(upper - lower, 0), True)
+        return Offer(lower, upper, lower, xp.maximum(upper, lower) - lower, True)
     span = anchors.span
     if anchors.padded:  # An open episode is in the queue already, but may not be padded.
         opened = xp.take(storage.opened, env)

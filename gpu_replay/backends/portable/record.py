@@ -54,14 +54,14 @@ def record(
     Returns their positions, and their slots: the spare one for a row that is absent, or evicted
     by this same write.
     """
-    size, spare = storage.size, storage.spare
+    size, spare = xp.number(storage.size), storage.spare
     base = env * size
     pos, closed = xp.take(storage.head, env), xp.take(storage.closed, env)
-    first = first | time.previous(last, closed != 0)
+    first = first | time.previous(last, closed != xp.number(0))
     if present is not None:
         first = first & present
         pos = pos + time.total(present) - 1
-    head = time.final(pos) + 1
+    head = time.final(pos) + xp.number(1)
     tail = xp.maximum(xp.take(storage.tail, env), head - size)
     slot = base + pos % size
     if present is None:
@@ -105,7 +105,7 @@ def enqueue(
     present: Array | None,
 ) -> None:
     """Show new rows to a queue."""
-    push = queue.rule.pushes(age)
+    push = queue.rule.pushes(xp, age)
     if present is not None:
         push = push & present
     count = xp.take(queue.pushed, env)
@@ -115,4 +115,4 @@ def enqueue(
         entry = xp.where(push & (slot != storage.spare), entry, storage.spare)
         xp.put(queue.entries, entry, pos - xp.minimum(age, queue.rule.reach))
         xp.put(queue.pushed, env, time.final(count))
-    xp.put(queue.through, slot, count & MASK)
+    xp.put(queue.through, slot, count & xp.number(MASK))

@@ -139,7 +139,8 @@ class PortableSampler:
         return Drawn(env, pos, ok)
 
     def _ids(self, env: Array, pos: Array) -> Array:
-        return pos if self.storage.num_envs == 1 else pos * self.storage.num_envs + env
+        envs = self.storage.num_envs
+        return pos if envs == 1 else pos * self.xp.number(envs) + env
 
     def _windows(self, drawn: Drawn) -> tuple[list[Array], list[Rows]]:
         xp, storage, recipe = self.xp, self.storage, self.recipe
@@ -148,9 +149,10 @@ class PortableSampler:
         if end is not None and not xp.maybe(end - pos < self.anchors.length):
             end = None
         if self.runs and end is None:
-            offset = pos % storage.size
-            if not xp.maybe(offset > storage.size - self.anchors.length):
-                return self._runs(env * storage.size + offset, self._ids(env, pos))
+            size = xp.number(storage.size)
+            offset = pos % size
+            if not xp.maybe(offset > xp.number(storage.size - self.anchors.length)):
+                return self._runs(env * size + offset, self._ids(env, pos))
         steps = xp.arange(self.anchors.length)
         if recipe.time_major:
             steps = steps[:, None]
