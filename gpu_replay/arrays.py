@@ -20,18 +20,18 @@ Namespace = Any
 THREADED = 1 << 19
 """From so many bytes on, torch's threads make up for its overhead."""
 
-_INT64 = np.dtype(np.int64)
-
 
 def modulo(x: Array, n: Array) -> Array:
     """`x % n`. NumPy vectorizes `//` by one number but not `%`, which tells on large arrays."""
     return x - x // n * n if type(x) is np.ndarray and x.size >= 1024 else x % n
 
 
-def _words(rows: np.ndarray) -> torch.Tensor | None:
-    """`rows` in elements of 16 bytes, if it allows that: torch scatters element by element."""
-    if not rows.flags.carray or rows.ctypes.data % 16 or rows.nbytes // len(rows) % 16:
-        return None
+def _has_words(rows: np.ndarray) -> bool:
+    return rows.flags.carray and not (rows.ctypes.data % 16 or rows.nbytes // len(rows) % 16)
+
+
+def _words(rows: np.ndarray) -> torch.Tensor:
+    """`rows` in elements of 16 bytes, since torch scatters element by element."""
     return torch.from_numpy(rows.reshape(len(rows), -1).view(np.complex128))
 
 
@@ -78,11 +78,10 @@ class Numpy:
     @staticmethod
     def put_rows(target: Array, index: Array, rows: Array) -> None:
         """`put` for a vector of indices and a whole row for each."""
-        words = [_words(x) for x in (target, rows)] if rows.nbytes >= THREADED else [None]
-        if words[0] is None or words[1] is None:
-            target[index] = rows
+        if rows.nbytes >= THREADED and _has_words(target) and _has_words(rows):
+            _words(target).index_copy_(0, torch.from_numpy(index), _words(rows))
         else:
-            words[0].index_copy_(0, torch.from_numpy(index), words[1])
+            target[index] = rows
 
     @staticmethod
     def cast(x: Array, dtype: str) -> Array:
@@ -96,7 +95,7 @@ class Numpy:
 
     @staticmethod
     def cumsum(x: Array) -> Array:
-        return np.add.accumulate(x, -1, _INT64)
+        return np.add.accumulate(x, -1, np.int64)
 
     @staticmethod
     def cummax(x: Array) -> Array:

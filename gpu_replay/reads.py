@@ -50,6 +50,11 @@ class View(NamedTuple):
     """Likewise for a shift beyond either end of the episode."""
 
     @property
+    def whole(self) -> bool:
+        """Whether these are just the rows of the window."""
+        return not (self.front or self.back or self.shift or self.stack)
+
+    @property
     def depth(self) -> int:
         return max(self.stack, 1)
 

@@ -206,18 +206,18 @@ class Field:
         if array.dtype == np.uint8:
             return codec.encode(Numpy, array).astype(np.uint8, copy=False)
         flat = array.astype(np.float32, copy=False).reshape(-1)
-        levels, (low, high), judged = np.empty(flat.size, np.uint8), codec.bounds, False
+        levels, (low, high), strays = np.empty(flat.size, np.uint8), codec.bounds, False
         for start in range(0, flat.size, _CACHED):
             part = flat[start : start + _CACHED]
             if not (low <= part.min() and part.max() <= high):
-                if not judged and _kept(codec.outside(flat).reshape(array.shape), keep).any():
-                    seen = _kept(array, keep)
-                    raise self._error(
-                        f"floats from {codec.low} to {codec.high}, or uint8",
-                        f"floats from {seen.min()} to {seen.max()}",
-                    )
-                part, judged = np.where(codec.outside(part), np.float32(codec.origin), part), True
+                part, strays = np.where(codec.outside(part), np.float32(codec.origin), part), True
             levels[start : start + _CACHED] = codec.encode(Numpy, part)
+        if strays and _kept(codec.outside(flat).reshape(array.shape), keep).any():
+            seen = _kept(array, keep)
+            raise self._error(
+                f"floats from {codec.low} to {codec.high}, or uint8",
+                f"floats from {seen.min()} to {seen.max()}",
+            )
         return levels.reshape(array.shape)
 
     def _error(self, expected: str, got: object) -> ValueError:

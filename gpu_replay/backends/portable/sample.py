@@ -56,9 +56,7 @@ class PortableSampler:
             for fetch, output in zip(recipe.fetches, outputs, strict=True)
         ]
         self.runs, length = None, self.anchors.length
-        whole = not any(
-            view.front or view.back or view.shift or view.stack for view in recipe.views
-        )
+        whole = all(view.whole for view in recipe.views)
         small = all(gather.small for gather, _ in self.gathers) and not self.device.remote
         if whole and small and not recipe.time_major and _RUN <= length <= storage.size:
             self.runs = runs_of(storage.flags, length), np.arange(length) * storage.num_envs
@@ -187,7 +185,7 @@ class PortableSampler:
 
     def _marks(self, ids: Array, flags: Array, kept: Array | None) -> list[Array]:
         zero, first, last, terminal = self.bits
-        valid = flags >= zero
+        valid = flags >= zero  # True everywhere, in one operation.
         if kept is not None:
             valid &= kept
             ids, flags = self.xp.where(valid, ids, -1), flags * valid
@@ -195,7 +193,7 @@ class PortableSampler:
 
     def _view(self, view: View, env: Array, pos: Array, window: Rows) -> Rows:
         xp, storage = self.xp, self.storage
-        if not (view.front or view.back or view.shift or view.stack):
+        if view.whole:
             return window
         time = slice(view.front, self.anchors.length - view.back)
         lead = (time, slice(None)) if self.recipe.time_major else (slice(None), time)
