@@ -1,19 +1,29 @@
 """A replay buffer for reinforcement learning that stays on the GPU."""
 
 from .buffer import ReplayBuffer
-from .codecs import Quantize
+from .codecs import FrameStack, Narrow, OneHot, Quantize
 from .episodic import EpisodeBuffer
 from .errors import NotEnoughData
+from .hindsight import Hindsight
 from .mixing import Mixture
 from .reads import Read
-from .selectors import PerEpisode
+from .selectors import Epochs, Online, Ordered, PerEpisode, Prioritized, Recent
 
 __all__ = [
     "EpisodeBuffer",
+    "Epochs",
+    "FrameStack",
+    "Hindsight",
     "Mixture",
+    "Narrow",
     "NotEnoughData",
+    "OneHot",
+    "Online",
+    "Ordered",
     "PerEpisode",
+    "Prioritized",
     "Quantize",
     "Read",
+    "Recent",
     "ReplayBuffer",
 ]

@@ -26,6 +26,13 @@ def modulo(x: Array, n: Array) -> Array:
     return x - x // n * n if type(x) is np.ndarray and x.size >= 1024 else x % n
 
 
+def against(mask: Array, values: Array) -> Array:
+    """`mask`, shaped to select whole rows of `values`."""
+    if type(mask) is bool:
+        return mask
+    return mask.reshape((*mask.shape, *(1,) * (values.ndim - mask.ndim)))
+
+
 def _has_words(rows: np.ndarray) -> bool:
     return rows.flags.carray and not (rows.ctypes.data % 16 or rows.nbytes // len(rows) % 16)
 
@@ -68,6 +75,26 @@ class Numpy:
     take = staticmethod(np.ndarray.__getitem__)
     put = staticmethod(np.ndarray.__setitem__)
     put_max = staticmethod(np.maximum.at)
+    expm1 = np.expm1
+    log1p = np.log1p
+
+    @staticmethod
+    def rows(matrix: Array, index: Array) -> Array:
+        return matrix.take(index, 0)
+
+    @staticmethod
+    def row_sums(matrix: Array) -> Array:
+        return np.einsum("ij->i", matrix)
+
+    @staticmethod
+    def running(masses: Array) -> Array:
+        """Running sums that never fall, and rise only where the mass is above 0."""
+        return np.add.accumulate(masses, -1)
+
+    @staticmethod
+    def first(hits: Array) -> Array:
+        """The index of the first true element of each row."""
+        return hits.argmax(1)
 
     @staticmethod
     @lru_cache(256)
@@ -104,7 +131,7 @@ class Numpy:
     @staticmethod
     def search(ends: Array, ranks: Array) -> Array:
         """For each rank below `ends[-1]`, the index of the first end above it."""
-        if len(ranks) < 1024:
+        if len(ranks) < 1024 or ends.dtype.kind == "f":
             return ends.searchsorted(ranks, "right")
         # Bisection mispredicts half of its branches. Count the ends before each rank's bucket, step
         # past one inside it, and bisect only for the few ranks that lie beyond a second one.
@@ -130,7 +157,9 @@ class Torch:
     concatenate = staticmethod(torch.cat)
     stack = staticmethod(torch.stack)
     broadcast_to = staticmethod(torch.broadcast_to)
-    take = staticmethod(torch.Tensor.__getitem__)
+    take = rows = staticmethod(torch.Tensor.__getitem__)
+    expm1 = staticmethod(torch.expm1)
+    log1p = staticmethod(torch.log1p)
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -178,6 +207,19 @@ class Torch:
     @staticmethod
     def cummax(x: Array) -> Array:
         return x.cummax(-1).values
+
+    @staticmethod
+    def row_sums(matrix: Array) -> Array:
+        return matrix.sum(1)
+
+    @staticmethod
+    def running(masses: Array) -> Array:
+        """A parallel scan rounds each sum in its own way."""
+        return (masses.cumsum(-1) * (masses > 0)).cummax(-1).values
+
+    @staticmethod
+    def first(hits: Array) -> Array:
+        return hits.to(torch.uint8).argmax(1)
 
     @staticmethod
     def search(ends: Array, ranks: Array) -> Array:

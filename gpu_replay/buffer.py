@@ -12,21 +12,22 @@ from torch.compiler import is_compiling
 from . import backends, compiling, moving
 from .backends.portable import survey
 from .backends.rng import key_of
-from .codecs import Quantize
+from .codecs import Codec, Encoding, FrameStack
 from .device import Device, present, untraced
-from .dtypes import label
-from .errors import LIMIT, human, integer, quote
-from .recipes import Request
+from .episodes import Queue
+from .errors import LIMIT, Key, human, integer, quote
+from .recipes import Arguments, Request
 from .sampling import Reader
 from .schema import as_key
-from .selectors import PerEpisode
+from .selectors import Selector
 from .source import Fields, Pad, Shift, Source, window_options
+from .storage import Storage
 from .writing import EPISODE, ROWS, TRANSITIONS, Writer
 
 Steps = Mapping[Any, Any]
 """A dict or TensorDict, nested or flat, of tensors, NumPy arrays or Python numbers."""
 
-FORMAT = 1
+FORMAT = 2
 """The version of a pickle. Every later release must open it."""
 
 
@@ -43,7 +44,8 @@ class ReplayBuffer(Source):
         device: By default CUDA where there is one, else the CPU.
         seed: By default a draw from torch's global generator. One seed gives the same batches on
             every device and backend.
-        codecs: A `Quantize` for each field that is to be stored in a byte per value.
+        codecs: For each field that is to take less room, a `Quantize`, a `Narrow`, a `OneHot` or a
+            `FrameStack`.
         host: Fields that a GPU keeps in pinned host memory, where the same kernels read them.
             "auto" picks the widest, if the buffer would take over 40% of the GPU's free memory.
         backend: "auto" is "triton" on CUDA where that works, and "portable" otherwise.
@@ -56,7 +58,7 @@ class ReplayBuffer(Source):
         num_envs: int | None = None,
         device: torch.device | str | int | None = None,
         seed: int | None = None,
-        codecs: Mapping[Any, Quantize] | None = None,
+        codecs: Mapping[Any, Encoding] | None = None,
         host: Collection[Any] | Literal["auto"] = (),
         backend: Literal["auto", "triton", "portable"] = "auto",
     ) -> None:
@@ -67,8 +69,11 @@ class ReplayBuffer(Source):
         hosted = None if host == "auto" else [as_key(key) for key in host]
         by_key = {as_key(key): codec for key, codec in (codecs or {}).items()}
         for key, codec in by_key.items():
-            if not isinstance(codec, Quantize):
-                raise ValueError(f"codecs[{quote(key)}]: expected a Quantize, got {codec!r}")
+            if not isinstance(codec, Codec | FrameStack):
+                raise ValueError(
+                    f"codecs[{quote(key)}]: expected a Quantize, a Narrow, a OneHot or a "
+                    f"FrameStack, got {codec!r}"
+                )
             if key[0] == "reward":
                 raise ValueError(f"codecs[{quote(key)}]: rewards are always stored as float32")
         self._device = Device(device)
@@ -140,6 +145,13 @@ class ReplayBuffer(Source):
         """
         self._writer.update(ids, values)
 
+    def update_priorities(self, ids: Any, priorities: Any) -> None:
+        """Set the priority of each row in `ids`, for `Prioritized`, by the rules of `update`.
+
+        A NaN, an infinite or a negative one is a ValueError, unless its id is padding.
+        """
+        self._writer.reweigh(ids, priorities)
+
     @untraced
     def evict(self, rows: int | Sequence[int]) -> None:
         """Drop so many of the oldest rows of every env, or a number for each.
@@ -195,6 +207,7 @@ class ReplayBuffer(Source):
         pad: Pad = None,
         shift: Shift = None,
         fields: Fields = None,
+        burn_in: int = 0,
         time_major: bool = False,
         out: TensorDict | None = None,
     ) -> TensorDict:
@@ -209,8 +222,8 @@ class ReplayBuffer(Source):
         shape = tuple(ids.shape if isinstance(ids, torch.Tensor) else np.shape(ids))
         if len(shape) != 1 or not shape[0]:
             raise ValueError(f"ids: expected a vector with one id per window, got shape {shape}")
-        options = window_options(length, cross_episodes, pad, shift, fields, time_major, None)
-        return self._sample(("read", *options), shape[0], ids, out)
+        options = (length, cross_episodes, pad, shift, fields, burn_in, time_major, None)
+        return self._sample(("read", *window_options(*options)), shape[0], Arguments(ids=ids), out)
 
     def can_sample(
         self,
@@ -220,12 +233,27 @@ class ReplayBuffer(Source):
         pad: Pad = None,
         shift: Shift = None,
         fields: Fields = None,
+        burn_in: int = 0,
         time_major: bool = False,
-        by: PerEpisode | None = None,
+        by: Selector | None = None,
     ) -> bool:
         """Whether that `sample` would find a window; 2 rows are a transition. May wait."""
-        options = window_options(length, cross_episodes, pad, shift, fields, time_major, by)
-        return self._reader.can_sample(("sample", *options))
+        options = (length, cross_episodes, pad, shift, fields, burn_in, time_major, by)
+        return self._reader.count(("sample", *window_options(*options))) > 0
+
+    def count_windows(
+        self,
+        length: int,
+        *,
+        cross_episodes: bool = False,
+        pad: Pad = None,
+        shift: Shift = None,
+        fields: Fields = None,
+        burn_in: int = 0,
+    ) -> int:
+        """How many windows that `sample` draws from, which is the size of an epoch. May wait."""
+        options = (length, cross_episodes, pad, shift, fields, burn_in, False, None)
+        return self._reader.count(("sample", *window_options(*options)))
 
     @untraced
     def check(self) -> None:
@@ -240,17 +268,25 @@ class ReplayBuffer(Source):
             storage = self._writer.backend.storage if self._writer.backend else None
             totals = survey.totals(storage) if storage else survey.Totals()
             bookkeeping = storage.bookkeeping_bytes() if storage else 0
-            fields = {
-                key[0] if len(key) == 1 else key: column.tensor.nbytes
-                for key, column in (storage.columns if storage else {}).items()
-            }
-        return {
-            "capacity": self.capacity,
-            **totals._asdict(),
-            "field_bytes": fields,
-            "bookkeeping_bytes": bookkeeping,
-            "bytes": sum(fields.values()) + bookkeeping,
-        }
+            sizes = {k: c.tensor.nbytes for k, c in (storage.columns if storage else {}).items()}
+        return {"capacity": self.capacity, **totals._asdict(), **_bytes(sizes, bookkeeping)}
+
+    @untraced
+    def estimate(self, step: Steps) -> dict[str, Any]:
+        """The bytes that steps like this one would take, with nothing allocated or fixed.
+
+        `step` is one for `add` or `add_transition`. The result has the `field_bytes`,
+        `bookkeeping_bytes` and `bytes` of `stats` after a first sample of windows, and how the
+        last divide into `host_bytes` and `device_bytes`.
+        """
+        with self._device:
+            fields = self._writer.fields_for(step)
+            hosted = self._writer.hosted(fields, self._writer.size)
+        sizes = {key: self.capacity * field.row_bytes for key, field in fields.items()}
+        bookkeeping = self.capacity * (Storage.ROW_BYTES + Queue.ROW_BYTES)
+        report = _bytes(sizes, bookkeeping)
+        host = sum(sizes[key] for key in hosted)
+        return report | {"host_bytes": host, "device_bytes": report["bytes"] - host}
 
     @untraced
     def __len__(self) -> int:
@@ -267,10 +303,8 @@ class ReplayBuffer(Source):
         ]
         for column in self._writer.backend.storage.columns.values() if self._writer.backend else ():
             field, nbytes = column.field, column.tensor.nbytes
-            codec = f" in {field.codec.bits} bits" if field.codec else ""
-            kind = f"{label(field.dtype)}{list(field.shape)}{codec}"
             place = " on the host" if column.host else ""
-            lines.append(f"  {'.'.join(field.key)}: {kind}, {human(nbytes)}{place}")
+            lines.append(f"  {'.'.join(field.key)}: {field}, {human(nbytes)}{place}")
         if stats["bytes"]:
             lines.append(f"  (bookkeeping: {human(stats['bookkeeping_bytes'])})")
         return "\n".join(lines)
@@ -316,10 +350,20 @@ class ReplayBuffer(Source):
         count = self._num_envs or 1
         return integer("capacity", capacity, count, count * LIMIT) // count
 
-    def _sample(self, request: Request, batch_size: int, argument: Any, out: Any) -> TensorDict:
+    def _sample(
+        self, request: Request, batch_size: int, arguments: Arguments, out: Any
+    ) -> TensorDict:
         if is_compiling():
-            return compiling.sample(self._handle, request, batch_size, argument, out)
-        return self._reader.sample(request, batch_size, argument, out)
+            return compiling.sample(self._handle, request, batch_size, arguments, out)
+        return self._reader.sample(request, batch_size, arguments, out)
+
+
+def _bytes(fields: Mapping[Key, int], bookkeeping: int) -> dict[str, Any]:
+    return {
+        "field_bytes": {key[0] if len(key) == 1 else key: n for key, n in fields.items()},
+        "bookkeeping_bytes": bookkeeping,
+        "bytes": sum(fields.values()) + bookkeeping,
+    }
 
 
 torch.serialization.add_safe_globals([ReplayBuffer])

@@ -11,7 +11,7 @@ from tensordict import TensorDict
 
 from .batches import Tree, tree_of
 from .errors import Key, quote
-from .recipes import Request
+from .recipes import Arguments, Request
 from .sampling import Reader
 
 
@@ -36,20 +36,21 @@ _HANDLES: "weakref.WeakValueDictionary[str, Handle]" = weakref.WeakValueDictiona
     "gpu_replay::sample",
     mutates_args=("token", "out"),
     # Spelled out, since torch 2.4 cannot infer it from these annotations.
-    schema="(Tensor(a!) token, Tensor(b!)[] out, Tensor? ids, str name, str request, "
-    "SymInt batch_size, float gamma) -> ()",
+    schema="(Tensor(a!) token, Tensor(b!)[] out, Tensor? ids, Tensor? beta, str name, "
+    "str request, SymInt batch_size, float gamma) -> ()",
 )
 def sample_op(
     token: torch.Tensor,
     out: Sequence[torch.Tensor],
     ids: torch.Tensor | None,
+    beta: torch.Tensor | None,
     name: str,
     request: str,
     batch_size: int,
     gamma: float,
 ) -> None:
     handle = _HANDLES[name]
-    handle.reader.fill(handle.requests[request], batch_size, gamma if ids is None else ids, out)
+    handle.reader.fill(handle.requests[request], batch_size, Arguments(gamma, beta, ids), out)
 
 
 @sample_op.register_fake
@@ -93,7 +94,7 @@ def _constant(option: Any) -> Any:
 
 
 def sample(
-    handle: Handle, request: Request, batch_size: int, argument: Any, out: Any
+    handle: Handle, request: Request, batch_size: int, arguments: Arguments, out: Any
 ) -> TensorDict:
     """The traced counterpart of `Reader.sample`."""
     ticket, groups, outputs = _prepare(handle.name, _constant(request))
@@ -106,12 +107,11 @@ def sample(
         if tensor.shape != shape or tensor.dtype != dtype or tensor.device != device:
             raise ValueError(f"out[{quote(key)}]: expected what an earlier batch of this call has")
         tensors.append(tensor)
-    if request[0] == "read":
-        sample_op(
-            handle.token, tensors, torch.as_tensor(argument), handle.name, ticket, batch_size, 0.0
-        )
-    else:
-        sample_op(handle.token, tensors, None, handle.name, ticket, batch_size, argument)
+    gamma, beta, ids = arguments
+    if beta is not None and not isinstance(beta, torch.Tensor):
+        beta = torch.ones((), device=device) * beta  # A number would be compiled in.
+    ids = None if ids is None else torch.as_tensor(ids)
+    sample_op(handle.token, tensors, ids, beta, handle.name, ticket, batch_size, gamma)
     if out is None:
         out = TensorDict({}, _sized(groups[0][1], batch_size), device=device)
         for key, pattern in groups[1:]:

@@ -128,6 +128,10 @@ class Device:
                 return torch.from_numpy(array).view(dtype)
             return torch.zeros(shape, dtype=dtype, device=self.torch)
 
+    def template(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        """`empty_like` of this is contiguous, and takes half the time of `empty`."""
+        return torch.empty((), dtype=dtype, device=self.torch).expand(shape)
+
     def view(self, tensor: torch.Tensor) -> Array:
         """The same memory, for `xp`."""
         tensor = dtypes.carried(tensor)
@@ -188,6 +192,10 @@ class Fault:
 
     def poll(self, late: bool = True) -> None:
         """Raise if a failure was reported since the last poll. Never waits."""
-        if self._host[0] != self._seen:
-            self._seen = self._host[0]
+        if self._host[0] != self._seen and self.take():
             raise self._error(late)
+
+    def take(self) -> bool:
+        """Whether a failure was reported since the last poll, which will then not raise it."""
+        seen, self._seen = self._seen, self._host[0]
+        return bool(seen != self._seen)

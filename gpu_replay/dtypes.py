@@ -23,6 +23,11 @@ _STAND_INS = {
 }
 
 
+def check_decoded(name: str, dtype: object) -> None:
+    if dtype not in DECODED:
+        raise ValueError(f"{name}: expected float32, float16 or bfloat16, got {dtype!r}")
+
+
 def carrier(dtype: torch.dtype) -> torch.dtype:
     """The type in which both libraries can move the bits of `dtype`."""
     return _STAND_INS.get(dtype, dtype)

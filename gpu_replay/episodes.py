@@ -29,9 +29,13 @@ class Rule(NamedTuple):
     """and so does one at least this old."""
     reach: int
     """The start lies this many rows back, or at the episode's first row if that is nearer."""
+    period: int = 1
+    """Of those rows, only each episode's every `period`-th pushes."""
 
     def pushes(self, xp: Namespace, age: Array) -> Array:
         at = xp.number(self.at)
+        if self.period > 1:
+            return self._replace(period=1).pushes(xp, age) & ((age + 1) % self.period == 0)
         if self.onward == NEVER:
             return age == at
         if self.onward == self.at + 1:
@@ -43,7 +47,16 @@ TABLE = Rule(0, NEVER, 0)
 """Every episode pushes its first row."""
 
 
-class Queue:
+class Index:
+    """What is derived from the rows to draw from them. It can be dropped, and built again."""
+
+    tensors: tuple[torch.Tensor, ...]
+    captured = False
+    """A CUDA graph reads it, so it must stay."""
+    used = 0
+
+
+class Queue(Index):
     """Per env, a ring of start positions in time order, and per row a count of pushes so far.
 
     Nothing is ever popped: the count at the oldest usable row says where the live starts begin.
@@ -54,9 +67,6 @@ class Queue:
 
     def __init__(self, device: Device, rule: Rule, num_envs: int, size: int) -> None:
         self.rule = rule
-        self.captured = False
-        """A CUDA graph reads this queue, so it must stay."""
-        self.used = 0
         slots = num_envs * size + 1
         entries = device.zeros((slots,), torch.int64)
         through = device.zeros((slots,), torch.int32)

@@ -13,7 +13,7 @@ from tensordict import TensorDict
 from . import dtypes
 from .buffer import ReplayBuffer
 from .errors import integer
-from .recipes import Request
+from .recipes import Arguments, Request
 from .schema import as_array, as_key
 from .source import Source
 
@@ -105,5 +105,7 @@ class EpisodeBuffer(Source):
                     wider[key] = dtypes.TORCH[both]
         return wider
 
-    def _sample(self, request: Request, batch_size: int, argument: Any, out: Any) -> TensorDict:
-        return self.rows._sample(request, batch_size, argument, out)
+    def _sample(
+        self, request: Request, batch_size: int, arguments: Arguments, out: Any
+    ) -> TensorDict:
+        return self.rows._sample(request, batch_size, arguments, out)

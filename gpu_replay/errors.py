@@ -3,10 +3,14 @@
 import operator
 from typing import Any
 
+import numpy as np
+
 Key = tuple[str, ...]
 
 LIMIT = 2**31 - 1
 """The largest ring, window length or shift: row counts are stored in 31 bits."""
+
+_REAL = (float, int, np.floating, np.integer)
 
 
 class NotEnoughData(RuntimeError):
@@ -37,3 +41,10 @@ def integer(name: str, value: Any, low: int = 1, high: int = LIMIT) -> int:
     if number is None or isinstance(value, bool) or not low <= number <= high:
         raise ValueError(f"{name}: expected a whole number from {low} to {high}, got {value!r}")
     return number
+
+
+def real(name: str, value: Any, low: float, high: float) -> float:
+    """`value` as a float, or a ValueError unless it is a number in [low, high]."""
+    if not (isinstance(value, _REAL) and low <= value <= high):
+        raise ValueError(f"{name}: expected a number from {low:g} to {high:g}, got {value!r}")
+    return float(value)

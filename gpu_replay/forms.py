@@ -56,6 +56,8 @@ class Form:
     puts: list[Put] = field(default_factory=list)
     links: list[Link] = field(default_factory=list)
     """Not empty if and only if the steps are transitions."""
+    stacks: list[Link] = field(default_factory=list)
+    """Observations with a FrameStack. Outside a transition, both numbers are the same."""
     first: int | None = None
     last: int | None = None
     terminal: int | None = None
@@ -147,6 +149,8 @@ def append_form(
         form.inputs.append(Flag(("mask",)))
     for key, stored in fields.items():
         role, top, after = stored.role, layout.top.get(key), layout.under_next.get(key)
+        if stored.stack and top is not None:
+            form.stacks.append(Link(key, top, top if after is None else after))
         if not layout.under_next:
             lacks = bool(short and short[layout.top[key]])
             front, back = lacks and role is Role.ARRIVAL, lacks and role is Role.AGENT
@@ -164,6 +168,10 @@ def append_form(
 
 def update_form(keys: Sequence[Key], fields: Mapping[Key, Field]) -> Form:
     _refuse_unknown(keys, fields)
+    if stacked := [key for key in keys if fields[key].stack]:
+        raise ValueError(
+            f"{_list(stacked)}: the rows of a FrameStack share frames, so take no update"
+        )
     return Form([fields[key] for key in keys], [Put(key, i) for i, key in enumerate(keys)])
 
 
@@ -171,6 +179,14 @@ def inner_ends(form: Form) -> list[tuple[int, slice]]:
     """The flags of a whole episode, by value number, and the rows where they must be false."""
     rows = ((form.first, slice(1, None)), (form.last, slice(-1)))
     return [(i, inner) for i, inner in rows if i is not None]
+
+
+def stack_error(form: Form) -> ValueError:
+    return ValueError(
+        f"{_list([link.key for link in form.stacks])}: expected each stack to be the one before it "
+        "plus a new frame, and an episode's first to be padded as its FrameStack says. Check "
+        "FrameStack's `pad`, and that writing begins at a reset and skips no step"
+    )
 
 
 def _list(keys: Sequence[Key]) -> str:

@@ -2,19 +2,22 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
 
 import torch
 from tensordict import TensorDict
 
+from .anchors import Anchors
+from .arrays import Torch
+from .backends.portable.tree import importance
 from .batches import Batch, overwritten
 from .buffer import ReplayBuffer, Steps
 from .device import untraced
 from .errors import Key, integer, quote
 from .memory import Recycler
-from .recipes import Request
+from .recipes import WEIGHT, Arguments, Request
 from .sampling import MAX_PLANS
 from .schema import accept_ids
 from .source import Source
@@ -29,13 +32,15 @@ class _Plan(NamedTuple):
     axis: int
     parts: list[tuple[int, int, int, list[int]]]
     """A buffer's number, where its share starts, its size, and the order of its tensors."""
+    anchors: dict[int, Anchors]
 
 
 class Mixture(Source):
     """Samples buffers with like fields, each straight into its share of one batch.
 
     The shares follow the order of `buffers`, and are `ratio` rounded by largest remainder. A
-    batch's ids are the mixture's own: pass them to its `update`.
+    batch's ids are the mixture's own: pass them to its `update` and `update_priorities`.
+    `Prioritized` weights correct each share to uniform draws from its buffer.
     """
 
     def __init__(self, buffers: Sequence[ReplayBuffer], ratio: Sequence[float]) -> None:
@@ -60,15 +65,27 @@ class Mixture(Source):
 
     def update(self, ids: Any, values: Steps) -> None:
         """`ReplayBuffer.update`, in the buffer that each row came from."""
+        for buffer, own in self._route(ids):
+            buffer.update(own, values)
+
+    def update_priorities(self, ids: Any, priorities: Any) -> None:
+        """`ReplayBuffer.update_priorities`, in the buffer that each row came from."""
+        for buffer, own in self._route(ids):
+            buffer.update_priorities(own, priorities)
+
+    def _route(self, ids: Any) -> Iterator[tuple[ReplayBuffer, Any]]:
         count, device = len(self.buffers), self.buffers[0]._device
         ids = accept_ids(ids, device.torch if device.remote else None)
         for i, buffer in enumerate(self.buffers):
             if self.ratio[i] and buffer._writer.fields:
-                buffer.update(ids // count + ((ids % count != i) & (ids >= 0)) * _FOREIGN, values)
+                yield buffer, ids // count + ((ids % count != i) & (ids >= 0)) * _FOREIGN
 
     @untraced
-    def _sample(self, request: Request, batch_size: int, argument: Any, out: Any) -> TensorDict:
-        batch, keys, axis, parts = self._plan(request, integer("batch_size", batch_size))
+    def _sample(
+        self, request: Request, batch_size: int, arguments: Arguments, out: Any
+    ) -> TensorDict:
+        batch, keys, axis, parts, anchors = self._plan(request, integer("batch_size", batch_size))
+        beta = None if arguments.beta is None else self.buffers[0]._reader.beta(arguments.beta)
         if out is None:
             specs = zip(keys, batch.specs, strict=True)
             tensors = [self._recyclers[key].empty(*spec) for key, spec in specs]
@@ -78,8 +95,14 @@ class Mixture(Source):
         with torch.inference_mode(tensors[0].is_inference()):
             for i, start, count, order in parts:
                 share = [tensors[n].narrow(axis, start, count) for n in order]
-                self.buffers[i]._reader.fill(request, count, argument, share)
+                reader = self.buffers[i]._reader
+                reader.fill(request, count, arguments._replace(beta=None), share)
                 share[0].mul_(len(self.buffers)).add_(i).clamp_(min=-1)
+                if beta is not None:  # How much likelier each draw was than a uniform one.
+                    weights = tensors[keys.index(WEIGHT)]
+                    weights.narrow(axis, start, count).mul_(reader.population(anchors[i]))
+            if beta is not None:
+                weights.copy_(importance(Torch, weights, beta))
         return batch.wrap(tensors) if out is None else out
 
     def _plan(self, request: Request, batch_size: int) -> _Plan:
@@ -101,5 +124,6 @@ class Mixture(Source):
         if len(self._plans) >= MAX_PLANS:
             self._plans.clear()
         batch = Batch(outputs, self.buffers[0].device)
-        plan = self._plans[identity] = _Plan(batch, keys, int(first.time_major), parts)
+        anchors = {i: recipe.anchors for i, recipe in recipes.items()}
+        plan = self._plans[identity] = _Plan(batch, keys, int(first.time_major), parts, anchors)
         return plan

@@ -5,13 +5,13 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from .dtypes import DECODED
+from .dtypes import check_decoded
 from .errors import LIMIT, Key, integer, quote
-from .schema import as_key
+from .schema import Field, as_key
 
 
 class Read(NamedTuple):
-    """An entry of `sample(fields=...)`: which rows of each window to copy from a field, and how.
+    """An entry of `fields=`: which rows of each window or transition to copy, and how.
 
     Args:
         field: A stored key. One that has keys nested under it stands for them all.
@@ -23,6 +23,7 @@ class Read(NamedTuple):
             By default, a short episode is padded as the sample says, and shifts and stacks give
             zeros.
         dtype: Convert to float32, float16 or bfloat16.
+        channels_first: Move the field's last dimension to its front: HWC becomes CHW.
     """
 
     field: Any
@@ -32,6 +33,7 @@ class Read(NamedTuple):
     stack: int | None = None
     pad: Literal["edge", "zero"] | None = None
     dtype: torch.dtype | None = None
+    channels_first: bool = False
 
 
 class View(NamedTuple):
@@ -48,6 +50,8 @@ class View(NamedTuple):
     """The padding of a short episode repeats its last row, and is not zero."""
     clamp: bool = False
     """Likewise for a shift beyond either end of the episode."""
+    origin: int = 0
+    """Of a transition's rows: its anchor (0), its `next` (1), or that of a hindsight goal (2)."""
 
     @property
     def whole(self) -> bool:
@@ -69,12 +73,14 @@ def check_pad(name: str, pad: Any) -> None:
         raise ValueError(f"{name}: expected None, 'edge' or 'zero', got {pad!r}")
 
 
-def view_of(key: Key, read: Read, window: int, pad: str | None) -> View:
+def view_of(key: Key, read: Read, field: Field, window: int, pad: str | None) -> View:
     """Checks `read`, the entry `key` of a sample with windows of `window` rows."""
     name = f"fields[{quote(key)}]"
     check_pad(f"{name}.pad", read.pad)
-    if read.dtype not in (None, *DECODED):
-        raise ValueError(f"{name}.dtype: expected float32, float16 or bfloat16, got {read.dtype!r}")
+    if read.dtype is not None:
+        check_decoded(f"{name}.dtype", read.dtype)
+    if read.channels_first and len(field.frame) < 2:
+        raise ValueError(f"{name}.channels_first: expected an image, got shape {field.frame}")
     front = integer(f"{name}.offset", read.offset, 0, window - 1)
     rest = window - front
     length = rest if read.length is None else integer(f"{name}.length", read.length, 1, rest)
@@ -82,6 +88,10 @@ def view_of(key: Key, read: Read, window: int, pad: str | None) -> View:
     stack = 0 if read.stack is None else integer(f"{name}.stack", read.stack)
     edge = bool(pad) and (read.pad or pad) == "edge"
     clamp = read.pad == "edge" and (shift != 0 or stack > 1)
+    if field.stack:
+        if shift or stack:
+            raise ValueError(f"{quote(key)}: a field with a FrameStack takes no shift or stack")
+        stack, clamp = field.stack.frames, field.stack.pad == "edge"
     return View(front, rest - length, shift, stack, edge, clamp)
 
 

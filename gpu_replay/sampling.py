@@ -3,25 +3,27 @@
 import itertools
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from tensordict import TensorDict
 
 from . import recipes
-from .backends import Backend, Faults, Sampler
+from .anchors import EPOCHS, ONLINE, ORDERED, PRIORITIZED, Anchors
+from .backends import Backend, Faults, Indexes, Sampler
 from .backends.portable import survey
 from .batches import Batch, overwritten
 from .device import Fault, untraced
-from .episodes import Queue
-from .errors import NotEnoughData, integer
-from .recipes import Recipe, Request
+from .episodes import NEVER, Index, Queue, Rule
+from .errors import NotEnoughData, integer, real
+from .recipes import Arguments, Recipe, Request
 from .schema import accept_ids
-from .selectors import Anchors
 from .storage import Storage
 from .writing import Writer
 
 MAX_PLANS = 256
+
+_Index = TypeVar("_Index", bound=Index)
 
 _LATE = "an earlier call failed on the device, and its batch has `valid` false and NaN in it: "
 
@@ -32,7 +34,11 @@ def _shortage(storage: Storage, anchors: Anchors, late: bool) -> NotEnoughData:
     else:
         what = f"no valid window of {anchors.length} rows"
         what += " inside an episode" if anchors.inside else ""
-        what += " with the rows that its shifts read" if anchors.behind or anchors.ahead else ""
+        if anchors.ahead == NEVER:
+            what += " that is finished"
+        elif anchors.behind or anchors.ahead:
+            what += " with the rows that are read around it"
+        what += " and a priority above 0" if anchors.by == PRIORITIZED else ""
     if late:
         return NotEnoughData(_LATE + what)
     facts, longest = survey.totals(storage), survey.longest(storage).live
@@ -61,6 +67,8 @@ class Kind:
     def __init__(self, storage: Storage, anchors: Anchors) -> None:
         errors = (partial(error, storage, anchors) for error in (_shortage, _misfit))
         self.faults = Faults(*(Fault(storage.device, error) for error in errors))
+        if anchors.by in (ONLINE, ORDERED, EPOCHS):
+            storage.progress_of(anchors)
         self.proven = not storage.device.readable
         """A call has succeeded, so later ones do not wait for the device."""
 
@@ -88,23 +96,25 @@ class Reader:
         self._clock = itertools.count(1)
 
     @untraced
-    def sample(self, request: Request, batch_size: int, argument: Any, out: Any) -> TensorDict:
+    def sample(
+        self, request: Request, batch_size: int, arguments: Arguments, out: Any
+    ) -> TensorDict:
         with self.device:
             plan = self._plan(request, batch_size)
             if out is None:
-                return plan.batch.wrap(self._run(plan, argument, None))
+                return plan.batch.wrap(self._run(plan, arguments, None))
             tensors = plan.batch.unwrap(out)
-            self._run(plan, argument, tensors)
+            self._run(plan, arguments, tensors)
             overwritten(tensors)
             return out
 
     def fill(
-        self, request: Request, batch_size: int, argument: Any, out: Sequence[torch.Tensor]
+        self, request: Request, batch_size: int, arguments: Arguments, out: Sequence[torch.Tensor]
     ) -> None:
         """`sample` into tensors that have the right shapes and dtypes, and any strides."""
         dense = [tensor.contiguous() for tensor in out]
         with self.device:
-            self._run(self._plan(request, batch_size), argument, dense)
+            self._run(self._plan(request, batch_size), arguments, dense)
         for tensor, result in zip(out, dense, strict=True):
             if result is not tensor:
                 tensor.copy_(result)
@@ -113,18 +123,25 @@ class Reader:
         """Allocate all the lasting state that `request` needs."""
         with self.device:
             recipe = self._recipe(request)[1]
-            self._kind(recipe.anchors)
-            self._queue(recipe.anchors)
+            self._kind(recipe)
+            self._indexes(recipe.anchors)
             return recipe
 
+    def population(self, anchors: Anchors) -> Any:
+        """The number of valid windows, as an array: this does not wait for the device."""
+        with self.device:
+            anchors = anchors.uniform
+            return survey.offered(self._storage, anchors, self._queue(anchors.rule))
+
     @untraced
-    def can_sample(self, request: Request) -> bool:
+    def count(self, request: Request) -> int:
+        """`survey.count` for a request."""
         with self.device:
             try:
                 backend, recipe = self._recipe(request)
             except NotEnoughData:
-                return False
-            return self._offered(backend.storage, recipe.anchors) > 0
+                return 0
+            return self._offered(backend.storage, recipe.anchors)
 
     def poll(self) -> None:
         """Wait for the device, and raise an error that it has reported, if there is one."""
@@ -153,7 +170,7 @@ class Reader:
             pass
         batch_size = integer("batch_size", batch_size)
         backend, recipe = self._recipe(request)
-        kind = self._kind(recipe.anchors)
+        kind = self._kind(recipe)
         batch = Batch(recipe.outputs(batch_size), self.device.torch)
         run = backend.sampler(recipe, batch_size, kind.faults)
         if len(self._plans) >= MAX_PLANS:
@@ -161,10 +178,13 @@ class Reader:
         plan = self._plans[request, batch_size] = Plan(recipe, batch_size, kind, batch, run)
         return plan
 
-    def _kind(self, anchors: Anchors) -> Kind:
+    def _kind(self, recipe: Recipe) -> Kind:
+        anchors = recipe.anchors
         if anchors not in self._kinds:
             self.device.forbid_capture("the first sample of a kind")
             self._kinds[anchors] = Kind(self._storage, anchors)
+        if anchors.by == PRIORITIZED:
+            self._storage.prioritize().fix(recipe.number)
         return self._kinds[anchors]
 
     @property
@@ -172,8 +192,13 @@ class Reader:
         assert self._writer.backend is not None
         return self._writer.backend.storage
 
-    def _queue(self, anchors: Anchors) -> Queue | None:
-        rule = anchors.rule
+    def _indexes(self, anchors: Anchors) -> Indexes:
+        if anchors.by == PRIORITIZED:
+            return None, self._tree(anchors)
+        queue = self._queue(anchors.rule)
+        return queue, self._queue(anchors.turn_rule) if anchors.stride > 1 else queue
+
+    def _queue(self, rule: Rule | None) -> Queue | None:
         if rule is None:
             return None
         storage = self._storage
@@ -181,28 +206,58 @@ class Reader:
         if queue is None:
             self.device.forbid_capture("indexing a new window length")
             queue = storage.queues[rule] = survey.build_queue(storage, rule)
-        queue.used = next(self._clock)
+        return self._use(queue)
+
+    def _tree(self, anchors: Anchors) -> Index:
+        storage, backend = self._storage, self._writer.backend
+        tree = storage.trees.get(anchors)
+        if tree is None:
+            assert backend is not None
+            self.device.forbid_capture("indexing a new window length")
+            storage.make_room(storage.trees)
+            tree = storage.trees[anchors] = backend.tree(anchors)
+        return self._use(tree)
+
+    def _use(self, index: _Index) -> _Index:
+        index.used = next(self._clock)
         if self.device.capturing:
-            queue.captured = True
-        return queue
+            index.captured = True
+        return index
 
     def _offered(self, storage: Storage, anchors: Anchors) -> int:
-        return survey.count(storage, anchors, self._queue(anchors))
+        return survey.count(storage, anchors, self._queue(anchors.rule))
 
-    def _run(self, plan: Plan, argument: Any, out: list[torch.Tensor] | None) -> list[torch.Tensor]:
+    def _run(
+        self, plan: Plan, arguments: Arguments, out: list[torch.Tensor] | None
+    ) -> list[torch.Tensor]:
         recipe, batch_size, kind, _, run = plan
         anchors, device = recipe.anchors, self.device
         kind.poll()
         if anchors.given:
-            argument = accept_ids(argument, device.torch if device.remote else None)
+            ids = accept_ids(arguments.ids, device.torch if device.remote else None)
+            arguments = arguments._replace(ids=ids)
+        elif type(arguments.beta) is not float and arguments.beta is not None:
+            arguments = arguments._replace(beta=self.beta(arguments.beta))
         if not kind.proven:
             self._prove(recipe, batch_size)
-        tensors = run(self._queue(anchors), argument, out)
+        tensors = run(self._indexes(anchors), arguments, out)
         if not (kind.proven and device.remote):
             device.wait()
             kind.poll(late=False)
             kind.proven = True
         return tensors
+
+    def beta(self, beta: Any) -> Any:
+        """A float or, if only the device can see it, a float32 tensor without dimensions."""
+        if not isinstance(beta, torch.Tensor):
+            return float(beta)
+        if self.device.remote and (not beta.is_cpu or self.device.torch.type == "cpu"):
+            return beta.detach().to(self.device.torch, torch.float32).reshape(())
+        if self.device.capturing:
+            raise RuntimeError(
+                f"beta: a CUDA graph cannot replay host input, here on {beta.device}"
+            )
+        return real("beta", beta.item(), 0, 100)
 
     def _prove(self, recipe: Recipe, batch_size: int) -> None:
         """Until a kind first succeeds, wait for the device and fail before anything is written."""

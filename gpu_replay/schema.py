@@ -10,10 +10,8 @@ import torch
 
 from . import dtypes
 from .arrays import Array, Numpy
-from .codecs import Quantize
+from .codecs import Codec, Encoding, FrameStack, OneHot, Quantize, Shape
 from .errors import Key, quote
-
-Shape = tuple[int, ...]
 
 Remote = torch.device | None
 """The buffer's device if the host cannot read it without waiting. None: judge on the host."""
@@ -118,29 +116,52 @@ class Field:
     """A stored quantity: the shape and dtype of one row, and the rules for writing it."""
 
     def __init__(
-        self, key: Key, shape: Shape, dtype: torch.dtype, codec: Quantize | None, role: Role
+        self, key: Key, shape: Shape, dtype: torch.dtype, encoding: Encoding | None, role: Role
     ) -> None:
-        self.key, self.shape, self.codec, self.role = key, shape, codec, role
+        self.key, self.shape, self.encoding, self.role = key, shape, encoding, role
+        self.stack = stack = encoding if isinstance(encoding, FrameStack) else None
+        self.codec = codec = encoding.codec if isinstance(encoding, FrameStack) else encoding
+        if stack and role is not Role.OBSERVATION:
+            raise self._error("an observation for its FrameStack", f"a key {role.value}")
+        if stack and shape[:1] != (stack.frames,):
+            raise self._error(f"{stack.frames} frames in the first dimension", f"shape {shape}")
+        self.frame = shape[1:] if stack else shape
+        """The shape of what one row keeps of a value."""
         self.dtype = codec.dtype if codec else dtype
         """What batches hold."""
-        self.stored = torch.uint8 if codec else dtype
+        try:
+            self.packed, self.stored = codec.stored(self.frame) if codec else (self.frame, dtype)
+        except ValueError as error:
+            raise ValueError(f"{quote(key)}: {error}") from None
         self.carrier = dtypes.NUMPY[dtypes.carrier(self.stored)]
-        self.width = math.prod(shape)
-        self.row_bytes = self.width * self.stored.itemsize
+        self.width = math.prod(self.frame)
+        self.row_bytes = math.prod(self.packed) * self.stored.itemsize
+        self.noisy = isinstance(codec, Quantize) and codec.noise
         self.blank = codec.blank if codec else 0
         """The stored form of zero."""
         # Arrays of this dtype are stored as they come.
-        verbatim = dtypes.carrier(self.stored) == self.stored and not (codec and codec.bits < 8)
+        verbatim = codec.bits == 8 if isinstance(codec, Quantize) else not codec
+        verbatim &= dtypes.carrier(self.stored) == self.stored
         self._verbatim = self.carrier if verbatim else None
         self._takes_float = shape == () and self.stored == torch.float32
 
     @classmethod
-    def infer(cls, key: Key, value: Any, rank: int, codec: Quantize | None, role: Role) -> "Field":
+    def infer(cls, key: Key, value: Any, rank: int, codec: Encoding | None, role: Role) -> "Field":
         """The field that a first value sets up. `rank` counts the value's leading dimensions."""
         array, dtype = as_array(key, value)
         if key[0] == "reward" or (is_python(value) and dtype == torch.float64):
             dtype = torch.float32
         return cls(key, tuple(array.shape[rank:]), dtype, codec, role)
+
+    def __str__(self) -> str:
+        codec, text = self.codec, f"{dtypes.label(self.dtype)}{list(self.shape)}"
+        if isinstance(codec, Quantize):
+            text += f" in {codec.bits} bits"
+        elif codec:
+            text += (
+                " as indices" if isinstance(codec, OneHot) else f" as {dtypes.label(self.stored)}"
+            )
+        return text + (", each frame once" if self.stack else "")
 
     def accept(self, value: Any, lead: Shape, remote: Remote, keep: Array | None) -> Array:
         """Check `value`. Host input comes back as its stored bits, and device input as it is."""
@@ -163,19 +184,22 @@ class Field:
         array, given = as_array(self.key, value)
         if array.shape != lead + self.shape:
             raise self._error(f"shape {lead + self.shape}", tuple(array.shape))
+        codec = self.codec
         if is_python(value):
             array, given = self._by_value(value, array)
-        elif self.codec and given != torch.uint8 and not given.is_floating_point:
+        elif isinstance(codec, Quantize) and given != torch.uint8 and not given.is_floating_point:
             raise self._error("uint8 or floats to quantize", dtypes.label(given))
-        elif not self.codec and not dtypes.fits(given, self.stored):
+        elif not codec and not dtypes.fits(given, self.stored):
             raise self._error(
                 f"a dtype that {dtypes.label(self.stored)} holds", dtypes.label(given)
             )
         if _stays(array, remote):
             return array.to(remote)
+        if codec and not isinstance(codec, Quantize):
+            return self._pack(codec, array, keep)
         array = _on_host(array, self.stored)
-        if self.codec:
-            return self._quantize(self.codec, array, keep)
+        if codec:
+            return self._quantize(codec, array, keep)
         if given != self.stored and self.stored in (torch.float16, torch.bfloat16):
             wide = torch.from_numpy(array.astype(np.float32, order="C"))
             return dtypes.convert(wide, self.stored).numpy()
@@ -202,6 +226,15 @@ class Field:
             raise self._error(f"values that {dtypes.label(self.dtype)} holds", f"{value!r:.80}")
         return array, dtype
 
+    def _pack(self, codec: Codec, array: Array, keep: Array | None) -> Array:
+        if isinstance(array, np.ndarray):  # torch takes no read-only or reversed array.
+            array = torch.from_numpy(np.require(array, requirements="CW"))
+        bits, bad = codec.pack(array.cpu())
+        if bad is not None and (wrong := _kept(bad.numpy(), keep)).any():
+            what = "vectors" if isinstance(codec, OneHot) else "values"
+            raise self._error(codec.expects, f"other {what}: {wrong.sum()} of {wrong.size}")
+        return bits.numpy()
+
     def _quantize(self, codec: Quantize, array: Array, keep: Array | None) -> Array:
         if array.dtype == np.uint8:
             return codec.encode(Numpy, array).astype(np.uint8, copy=False)
@@ -214,10 +247,7 @@ class Field:
             levels[start : start + _CACHED] = codec.encode(Numpy, part)
         if strays and _kept(codec.outside(flat).reshape(array.shape), keep).any():
             seen = _kept(array, keep)
-            raise self._error(
-                f"floats from {codec.low} to {codec.high}, or uint8",
-                f"floats from {seen.min()} to {seen.max()}",
-            )
+            raise self._error(codec.expects, f"floats from {seen.min()} to {seen.max()}")
         return levels.reshape(array.shape)
 
     def _error(self, expected: str, got: object) -> ValueError:
@@ -266,3 +296,21 @@ def accept_ids(ids: Any, remote: Remote) -> Array:
     if _stays(array, remote):
         return array.to(remote, torch.int64)
     return _on_host(array, torch.int64).astype(np.int64, copy=False)
+
+
+def accept_priorities(priorities: Any, ids: Array, remote: Remote, ceiling: float) -> Array:
+    """One per id. Host input comes back as float64, and device input as it is."""
+    array, _ = as_array(("priorities",), priorities)
+    if array.shape != ids.shape:
+        raise ValueError(
+            f"priorities: expected the shape of the ids, {tuple(ids.shape)}, "
+            f"got {tuple(array.shape)}"
+        )
+    if _stays(array, remote):
+        return array.to(remote)
+    array = _on_host(array, torch.float64).astype(np.float64)
+    if np.count_nonzero(good := (array >= 0) & (array <= ceiling)) < array.size:
+        if (counted := array[~good & (ids >= 0) if isinstance(ids, np.ndarray) else ~good]).size:
+            raise ValueError(f"priorities: expected finite numbers of 0 or more, got {counted[0]}")
+        array[~good] = 0
+    return array

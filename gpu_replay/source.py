@@ -4,19 +4,22 @@ import abc
 from collections.abc import Collection, Mapping
 from typing import Any, Literal
 
-import numpy as np
+import torch
 from tensordict import TensorDict
+from torch.compiler import is_compiling
 
+from .errors import real
+from .hindsight import Hindsight
 from .reads import Entries, Read
-from .recipes import Request
-from .selectors import PerEpisode, is_per_episode
+from .recipes import Arguments, Request
+from .selectors import Prioritized, Selector, choice_of
 
 Pad = Literal["edge", "zero"] | None
 Shift = Mapping[Any, int] | None
 Fields = Mapping[Any, Any] | Collection[Any] | None
 """Stored keys, or a dict from keys of the batch to stored keys or `Read`s. None is all fields."""
 
-_REAL = (float, int, np.floating)
+_NONE = Arguments()
 
 
 class Source(abc.ABC):
@@ -31,8 +34,9 @@ class Source(abc.ABC):
         pad: Pad = None,
         shift: Shift = None,
         fields: Fields = None,
+        burn_in: int = 0,
         time_major: bool = False,
-        by: PerEpisode | None = None,
+        by: Selector | None = None,
         out: TensorDict | None = None,
     ) -> TensorDict:
         """Windows of `length` consecutive rows of one env, uniform over all valid windows.
@@ -47,15 +51,18 @@ class Source(abc.ABC):
                 a row's episode they are zero.
             fields: What the batch holds in place of all fields. If reads differ in length, the
                 TensorDict's batch size ends before the time dimension.
+            burn_in: Put so many earlier rows of the episode before each window. Before the
+                episode's first row they are zero padding.
             time_major: Return `[length, batch_size]`.
-            by: `PerEpisode()` makes episodes equally likely, not windows.
+            by: A selector, such as `Prioritized()`, in place of uniform draws.
             out: An earlier batch of the same call, to overwrite and return.
 
         Raises:
             NotEnoughData: There is no valid window.
         """
-        options = window_options(length, cross_episodes, pad, shift, fields, time_major, by)
-        return self._sample(("sample", *options), batch_size, 0.0, out)
+        reads = window_options(length, cross_episodes, pad, shift, fields, burn_in, time_major, by)
+        arguments = Arguments(0.0, by.beta) if isinstance(by, Prioritized) else _NONE
+        return self._sample(("sample", *reads), batch_size, arguments, out)
 
     def sample_transitions(
         self,
@@ -63,7 +70,9 @@ class Source(abc.ABC):
         *,
         n_step: int = 1,
         gamma: float = 0.99,
-        by: PerEpisode | None = None,
+        fields: Fields = None,
+        hindsight: Hindsight | None = None,
+        by: Selector | None = None,
         out: TensorDict | None = None,
     ) -> TensorDict:
         """Uniform transitions, in the form that `add_transition` takes.
@@ -71,13 +80,31 @@ class Source(abc.ABC):
         `next` is k <= `n_step` rows on, cut at the episode's end or the newest row. Its `reward`
         is the discounted sum. `bootstrap` is `gamma**k`, or 0 if that row is terminal.
 
+        Args:
+            fields: What the batch holds in place of all fields. Each entry stands on the levels
+                of its field, and a stack or a shift also under `next`, as seen from that row.
+            hindsight: Replace goals by ones that were achieved.
+            by: A selector, such as `Prioritized()`, in place of uniform draws.
+
         Raises:
             NotEnoughData: No episode has two live rows.
         """
-        if not (isinstance(gamma, _REAL) and 0 <= gamma <= 1):
-            raise ValueError(f"gamma: expected a number from 0 to 1, got {gamma!r}")
-        request = ("sample_transitions", n_step, is_per_episode(by))
-        return self._sample(request, batch_size, float(gamma), out)
+        gamma, goals = real("gamma", gamma, 0, 1), None
+        if hindsight is not None:
+            if not isinstance(hindsight, Hindsight):
+                raise ValueError(f"hindsight: expected None or a Hindsight, got {hindsight!r}")
+            goals = (hindsight.strategy, hindsight.ratio, hindsight.goal, hindsight.achieved)
+        request = ("sample_transitions", n_step, _reads(fields), goals, choice_of(by))
+        arguments = Arguments(gamma, by.beta if isinstance(by, Prioritized) else None)
+        batch = self._sample(request, batch_size, arguments, out)
+        if hindsight is None:
+            return batch
+        if out is not None and not is_compiling() and out["id"].is_inference():
+            with torch.inference_mode():
+                hindsight.relabel(batch, gamma)
+        else:
+            hindsight.relabel(batch, gamma)
+        return batch
 
     def sample_episodes(
         self,
@@ -96,11 +123,13 @@ class Source(abc.ABC):
             ValueError: An episode is longer than `max_length`.
         """
         request = ("sample_episodes", max_length, replace, _reads(fields), time_major)
-        return self._sample(request, batch_size, 0.0, out)
+        return self._sample(request, batch_size, _NONE, out)
 
     @abc.abstractmethod
-    def _sample(self, request: Request, batch_size: int, argument: Any, out: Any) -> TensorDict:
-        """`argument` is the one option that may change freely: gamma, or the ids to read."""
+    def _sample(
+        self, request: Request, batch_size: int, arguments: Arguments, out: Any
+    ) -> TensorDict:
+        """Run the plan for `request`."""
 
 
 def window_options(
@@ -109,11 +138,12 @@ def window_options(
     pad: Pad,
     shift: Shift,
     fields: Fields,
+    burn_in: int,
     time_major: bool,
-    by: PerEpisode | None,
+    by: Selector | None,
 ) -> Request:
     reads = (_shifts(shift), _reads(fields))
-    return (length, cross_episodes, pad, *reads, time_major, is_per_episode(by))
+    return (length, cross_episodes, pad, *reads, burn_in, time_major, choice_of(by))
 
 
 def _shifts(shift: Shift) -> Entries:

@@ -6,18 +6,22 @@ array. One spare slot at the end takes the writes that vectorized code cannot sk
 """
 
 from collections.abc import Collection, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 
+from .anchors import EPOCHS, Anchors
 from .arrays import Array, modulo
 from .device import Device
-from .episodes import BROKEN, TABLE, Queue, Rule
+from .episodes import BROKEN, TABLE, Index, Queue, Rule
 from .errors import Key, human, quote
 from .memory import host_room
+from .priorities import Priorities
 from .schema import Field
 
-MAX_QUEUES = 4
+MAX_INDEXES = 4
+"""So many queues are kept, and so many sum trees."""
 GPU_SHARE = 0.4
 """Of a GPU's free memory, what `host="auto"` takes at most. The learner needs the rest."""
 
@@ -41,7 +45,7 @@ class Column:
 
     def __init__(self, device: Device, field: Field, slots: int, host: bool) -> None:
         self.field, self.host = field, host and device.cuda and field.row_bytes > 0
-        self.tensor = device.zeros((slots, *field.shape), field.stored, self.host)
+        self.tensor = device.zeros((slots, *field.packed), field.stored, self.host)
         self.array = device.view(self.tensor)
 
 
@@ -75,6 +79,13 @@ class Storage:
         """Zero between calls. An update finds the last of duplicate ids here."""
         self.table = Queue(device, TABLE, num_envs, size)
         self.queues: dict[Rule, Queue] = {TABLE: self.table}
+        self.priorities: Priorities | None = None
+        self.trees: dict[Anchors, Any] = {}
+        """The backend's sum trees."""
+        self.progress: dict[Anchors, torch.Tensor] = {}
+        """How far `Online`, `Ordered` and `Epochs` have come: see `progress_of`."""
+        self.turnover = 0
+        """No cursor has moved by more rows than this, graph replays aside."""
         self.appends_captured = False
         """A CUDA graph appends rows, and feeds only the queues that it was captured with."""
 
@@ -114,6 +125,7 @@ class Storage:
         (count,) = self.device.upload([np.array(rows, np.int64)], [torch.int64])
         tail.add_(count).clamp_(max=head)
         closed |= (tail == head) * BROKEN
+        self.turnover += max(rows)
 
     def slot(self, env: Array, pos: Array) -> Array:
         offset = modulo(pos, self.size)
@@ -121,18 +133,46 @@ class Storage:
 
     def new_queue(self, rule: Rule) -> Queue:
         """An empty queue, not yet in `queues`, for which the least recently used makes room."""
-        if self.appends_captured:
-            raise RuntimeError(
-                "a write is captured in a CUDA graph, whose replays would not index this new "
-                "window length or selector: sample once with each of them before capture"
-            )
-        loose = [q for q in self.queues.values() if q is not self.table and not q.captured]
-        if len(loose) >= MAX_QUEUES:
-            stale = min(loose, key=lambda queue: queue.used)
-            self.device.retire(*self.queues.pop(stale.rule).tensors)
+        self._refuse_if_unfed("index this new window length or selector")
+        self.make_room(self.queues)
         return Queue(self.device, rule, self.num_envs, self.size)
+
+    def make_room(self, indexes: dict[Any, Any]) -> None:
+        loose = [key for key, index in indexes.items() if key != TABLE and not index.captured]
+        if len(loose) >= MAX_INDEXES:
+            stale: Index = indexes.pop(min(loose, key=lambda key: indexes[key].used))
+            self.device.retire(*stale.tensors)
+
+    def prioritize(self) -> Priorities:
+        """The priorities, which take room only once they are used."""
+        if self.priorities is None:
+            self.device.forbid_capture("the first use of priorities")
+            self._refuse_if_unfed("give new rows a priority for this selector")
+            self.priorities = Priorities(self.device, self.spare + 1)
+        return self.priorities
+
+    def progress_of(self, anchors: Anchors) -> torch.Tensor:
+        """Per env, the lowest position that is still to be served.
+
+        For `Epochs`: the windows served in this epoch, its number, and the sum of all heads and
+        tails when it began.
+        """
+        if anchors not in self.progress:
+            count = 3 if anchors.by == EPOCHS else self.num_envs
+            self.progress[anchors] = self.device.zeros((count,), torch.int64)
+        return self.progress[anchors]
 
     def bookkeeping_bytes(self) -> int:
         tensors = [self.cursors_tensor, self.flags_tensor, self.claims_tensor]
-        tensors += [tensor for queue in self.queues.values() for tensor in queue.tensors]
+        for index in (*self.queues.values(), *self.trees.values()):
+            tensors += index.tensors
+        if self.priorities:
+            tensors.append(self.priorities.masses_tensor)
         return sum(tensor.nbytes for tensor in tensors)
+
+    def _refuse_if_unfed(self, what: str) -> None:
+        if self.appends_captured:
+            raise RuntimeError(
+                f"a write is captured in a CUDA graph, whose replays would not {what}: "
+                "sample once with each of them before capture"
+            )

@@ -9,12 +9,12 @@ import torch
 from . import forms
 from .arrays import Array
 from .backends import Backend, BackendFactory
-from .codecs import Quantize
+from .codecs import Encoding
 from .device import Device, Fault, untraced
 from .errors import Key, quote
 from .forms import Form, Layout
 from .reads import under
-from .schema import Field, Role, Shape, accept_ids, as_array, flatten, keys_of
+from .schema import Field, Role, Shape, accept_ids, accept_priorities, as_array, flatten, keys_of
 from .storage import Storage, overflow
 
 ROWS, TRANSITIONS, EPISODE, UPDATE = "rows", "transitions", "episode", "update"
@@ -22,9 +22,17 @@ ROWS, TRANSITIONS, EPISODE, UPDATE = "rows", "transitions", "episode", "update"
 
 def _refusal(late: bool) -> ValueError:
     return ValueError(
-        "an earlier write was refused on the device and stored nothing: it had a float outside the "
-        "range of its Quantize codec, a flag other than 0 or 1, or an episode with an end inside. "
-        "Unless it was an update, the next row of its envs starts a new episode"
+        "an earlier write was refused on the device and stored nothing: it had a value that its "
+        "codec does not take, a FrameStack that does not follow from the one before, a flag other "
+        "than 0 or 1, or an episode with an end inside. Unless it was an update, the next row of "
+        "its envs starts a new episode"
+    )
+
+
+def _bad_priority(late: bool) -> ValueError:
+    return ValueError(
+        "priorities: expected finite numbers of 0 or more. An earlier update_priorities had "
+        "another, and changed nothing"
     )
 
 
@@ -36,7 +44,7 @@ class Writer:
         device: Device,
         envs: Shape,
         size: int,
-        codecs: Mapping[Key, Quantize],
+        codecs: Mapping[Key, Encoding],
         host: Sequence[Key] | None,
         key: int,
         make_backend: BackendFactory,
@@ -46,6 +54,7 @@ class Writer:
         self.fields: dict[Key, Field] = {}
         self.backend: Backend | None = None
         self.faults = {call: Fault(device, _refusal) for call in ("append", "update")}
+        self.faults["reweigh"] = Fault(device, _bad_priority)
         self.codecs, self.host = codecs, host
         """`host` has the keys to keep in host memory. None leaves the choice to `overflow`."""
         self.key, self._make_backend = key, make_backend
@@ -80,11 +89,42 @@ class Writer:
                     # Judge the values on the host this once: bad values must not fix the fields.
                     self._accept(form, values, lead, short, mask, None)
             values = self._accept(form, values, lead, short, mask, self._remote)
+            fresh = self.backend is None
             backend = self.backend or self.allocate(fields, self.size)
             self._forms[signature] = form
-            if not timed or lead[-1]:
+            if timed and not lead[-1]:
+                return
+            try:
                 backend.append(form, values, lead[-1] if timed else None, fault)
-                backend.storage.appends_captured |= device.capturing
+                if form.stacks and (fresh or not device.remote):
+                    device.wait()  # Only the backend can judge stacks.
+                    if fault.take():
+                        raise forms.stack_error(form)
+            except ValueError:
+                if fresh:
+                    self.backend, self.fields = None, {}
+                    self._forms.clear()
+                raise
+            backend.storage.appends_captured |= device.capturing
+
+    def fields_for(self, step: Any) -> dict[Key, Field]:
+        """The fields that a first `add` or `add_transition` of `step` would fix."""
+        outline, values = flatten(step)
+        pairs = any(key[0] == "next" for key in keys_of(outline))
+        layout = self._layout(TRANSITIONS if pairs else ROWS, outline)[1]
+        fields = self._infer(layout, values, len(self.envs))
+        for key, i in (layout.top | layout.under_next).items():
+            wanted, given = self.envs + fields[key].shape, as_array(key, values[i])[0].shape
+            if given != wanted:
+                raise ValueError(f"{quote(key)}: expected shape {wanted}, got {tuple(given)}")
+        return fields
+
+    def hosted(self, fields: Mapping[Key, Field], size: int) -> set[Key]:
+        """The fields to keep in host memory."""
+        if self.host is None:
+            rows = size * (self.envs[0] if self.envs else 1)
+            return set(overflow(list(fields.values()), rows, self.device.free()))
+        return {leaf for key in self.host for leaf in under("host", key, fields)}
 
     @untraced
     def update(self, ids: Any, changes: Any) -> None:
@@ -107,6 +147,19 @@ class Writer:
             ]
             if values and 0 not in lead:
                 self.backend.update(form, values, ids, fault)
+
+    @untraced
+    def reweigh(self, ids: Any, priorities: Any) -> None:
+        fault = self.faults["reweigh"]
+        with self.device:
+            fault.poll()
+            if self.backend is None:
+                raise ValueError("update_priorities: the buffer is empty, so no id names a row")
+            ceiling = self.backend.storage.prioritize().ceiling
+            ids = accept_ids(ids, self._remote)
+            priorities = accept_priorities(priorities, ids, self._remote, ceiling)
+            if 0 not in ids.shape:
+                self.backend.reweigh(ids.reshape(-1), priorities.reshape(-1), fault)
 
     def _layout(self, kind: str, outline: Any) -> tuple[list[Key], Layout]:
         if (kind, outline) not in self._layouts:
@@ -190,11 +243,7 @@ class Writer:
     ) -> Backend:
         """Switch to new storage, once it is there and `fill` has put any rows in."""
         num_envs, listed = self.envs[0] if self.envs else 1, list(fields.values())
-        if self.host is None:
-            host = overflow(listed, num_envs * size, self.device.free())
-        else:
-            host = [leaf for key in self.host for leaf in under("host", key, fields)]
-        storage = Storage.allocate(self.device, listed, num_envs, size, set(host))
+        storage = Storage.allocate(self.device, listed, num_envs, size, self.hosted(fields, size))
         storage.random[0].fill_(self.key)
         if fill is not None:
             fill(storage)

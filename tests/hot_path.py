@@ -2,12 +2,27 @@
 
 import torch
 
-from gpu_replay import PerEpisode, Quantize, Read, ReplayBuffer
+from gpu_replay import (
+    Epochs,
+    FrameStack,
+    Hindsight,
+    Narrow,
+    OneHot,
+    Online,
+    Ordered,
+    PerEpisode,
+    Prioritized,
+    Quantize,
+    Read,
+    Recent,
+    ReplayBuffer,
+)
 
 from .helpers import transition
 
 RECORD, UPDATE = ["record", "scatter"], ["claim", "claim", "scatter"]
 WINDOWS, TRANSITIONS = ["windows", "gather"], ["transitions", "gather"]
+TREE = ["mark", "resum", "descend"]
 
 
 def make_buffer(device, backend, envs=4, capacity=400):
@@ -58,6 +73,8 @@ def calls(buffer):
         "history": Read("action", 0, 1, shift=-1, stack=3),
     }
     tally = ["tally"] if envs > 32 else []
+    priorities, beta = torch.ones((envs, 9), device=device), torch.ones((), device=device)
+    stacks = {"obs": Read("obs", stack=4, pad="edge", channels_first=True), "reward": "reward"}
     return {
         "extend": (lambda: buffer.extend(many), RECORD),
         "add": (lambda: buffer.add(one), RECORD),
@@ -77,4 +94,44 @@ def calls(buffer):
         "n_step": (lambda: buffer.sample_transitions(8, n_step=3), tally + TRANSITIONS),
         "episodes": (lambda: buffer.sample_episodes(2, 100, replace=False), tally + WINDOWS),
         "read": (lambda: buffer.read(ids[:, 0], 3, pad="zero", shift=shift), WINDOWS),
+        "burn_in": (lambda: buffer.sample(8, 4, burn_in=2), tally + WINDOWS),
+        "ordered": (
+            lambda: buffer.sample_transitions(8, by=Ordered()),
+            ["allot", *tally, *TRANSITIONS],
+        ),
+        "epochs": (lambda: buffer.sample(8, 4, by=Epochs()), ["advance", *tally, *WINDOWS]),
+        "recent": (lambda: buffer.sample_transitions(8, by=Recent(50)), tally + TRANSITIONS),
+        "priorities": (lambda: buffer.update_priorities(ids, priorities), ["reweigh"] * 2),
+        "prioritized": (lambda: buffer.sample(8, 4, by=Prioritized(0.5, beta)), TREE + WINDOWS),
+        "prioritized rainbow": (
+            lambda: buffer.sample_transitions(8, n_step=3, fields=stacks, by=Prioritized(0.5)),
+            TREE + TRANSITIONS,
+        ),
+        **packed_calls(buffer),
+    }
+
+
+def packed_calls(like):
+    """The same for a second buffer, which has the other codecs and hindsight's goals."""
+    device, envs = like.device, like.num_envs
+    codecs = {"frames": FrameStack(4, "zero"), "stoch": OneHot(), "deter": Narrow()}
+    options = {"num_envs": envs, "device": device, "backend": like.backend, "codecs": codecs}
+    buffer = ReplayBuffer(like.capacity, seed=0, **options)
+    latents = {
+        "stoch": torch.eye(16, device=device).repeat(envs, 2, 1),
+        "deter": torch.zeros((envs, 64), device=device),
+    }
+    seen = latents | {"frames": torch.zeros((envs, 4, 84, 84), dtype=torch.uint8, device=device)}
+    never = torch.zeros(envs, dtype=torch.bool, device=device)
+    ids, reward = torch.arange(envs, device=device), torch.zeros(envs, device=device)
+    row = seen | {"reward": reward, "is_last": never}
+    pair = seen | {"next": seen | {"reward": reward, "terminated": never, "truncated": never}}
+    goals = Hindsight(lambda a, g: (a - g).sum(1), "episode", goal="deter", achieved="deter")
+    judged, tally = ["inspect", *RECORD], ["tally"] if envs > 32 else []
+    return {
+        "packed add": (lambda: buffer.add(row), judged),
+        "packed add_transition": (lambda: buffer.add_transition(pair), judged),
+        "packed update": (lambda: buffer.update(ids, latents), ["inspect", *UPDATE]),
+        "online": (lambda: buffer.sample(8, 2, by=Online()), ["allot", *tally, *WINDOWS]),
+        "hindsight": (lambda: buffer.sample_transitions(8, hindsight=goals), tally + TRANSITIONS),
     }

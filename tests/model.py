@@ -23,6 +23,7 @@ class Row:
     index: int
     values: dict
     terminal: bool
+    priority: float = 1.0
 
     @property
     def last(self):
@@ -34,6 +35,7 @@ class Model:
         self.size = size
         self.episodes = [[] for _ in range(num_envs)]
         self.tails, self.broken = [0] * num_envs, [False] * num_envs
+        self.highest = None
 
     def rows(self, env):
         return [row for episode in self.episodes[env] for row in episode.rows]
@@ -61,6 +63,7 @@ class Model:
         episode = episodes[-1]
         row_id = position * len(self.episodes) + env
         row = Row(row_id, env, position, episode, len(episode.rows), dict(values), bool(terminal))
+        row.priority = self.highest or 1.0
         episode.rows.append(row)
         episode.finished, self.broken[env] = bool(last), False
         self.resize(self.size)
@@ -74,10 +77,18 @@ class Model:
         values = {**then, "reward": reward, "action": np.zeros_like(action)}
         self.add(env, values, last=terminated or truncated, terminal=terminated)
 
+    def reweigh(self, ids, priorities):
+        live = self.live()
+        for i, priority in dict(zip(ids, priorities, strict=True)).items():
+            if i in live:
+                live[i].priority, self.highest = priority, max(priority, self.highest or 1.0)
+
     def emptiest(self):
         return min(range(len(self.episodes)), key=lambda env: len(self.rows(env)))
 
-    def window(self, start, length, cross_episodes=False, pad=None, shift=None, drawn=True):
+    def window(
+        self, start, length, cross_episodes=False, pad=None, shift=None, drawn=True, burn_in=0
+    ):
         """Each row of the window from `start` as a dict, or None if there is no such window."""
         if cross_episodes:
             rows = self.rows(start.env)[start.position :][:length]
@@ -86,8 +97,11 @@ class Model:
         may_pad = pad and start.episode.finished and (start.index == 0 or not drawn)
         if len(rows) < length and not may_pad:
             return None
+        before = start.episode.rows[max(start.index - burn_in, 0) : start.index]
+        if not all(map(self.is_live, before)):
+            return None
         result = []
-        for row in rows:
+        for row in before + rows:
             entry = {
                 **row.values,
                 "id": row.id,
@@ -106,9 +120,10 @@ class Model:
                 entry[key] = value if nearest.index == index else np.zeros_like(value)
             result.append(entry)
         filler = {key: np.zeros_like(value) for key, value in result[-1].items()}
+        result = [{**filler, "id": -1}] * (burn_in - len(before)) + result
         if pad == "edge":
             filler.update({key: result[-1][key] for key in start.values})
-        return result + [{**filler, "id": -1}] * (length - len(result))
+        return result + [{**filler, "id": -1}] * (burn_in + length - len(result))
 
     def entry(self, start, length, read, **options):
         """What `read` gives for the window from `start`, or None if it would need a missing row."""
@@ -133,6 +148,11 @@ class Model:
     def windows(self, length, **options):
         found = {i: self.window(row, length, **options) for i, row in self.live().items()}
         return {i: window for i, window in found.items() if window}
+
+    def history(self, row, read):
+        """What `read` gives at one row of a transition, or None if it would need a missing row."""
+        entry = self.entry(row, 1, read)
+        return None if entry is None else entry[0]
 
     def whole_episodes(self):
         starts = [row for row in self.live().values() if row.index == 0]

@@ -1,13 +1,13 @@
-"""Quantize."""
+"""Quantize, Narrow and OneHot."""
 
 import numpy as np
 import pytest
 import torch
 from scipy import stats
 
-from gpu_replay import Quantize
+from gpu_replay import Narrow, OneHot, Quantize
 
-from .helpers import transition
+from .helpers import snapshot, transition
 
 
 def round_trip(target, codec, values, writes=1):
@@ -99,3 +99,71 @@ def test_a_large_write_is_judged_to_its_last_value_unless_that_is_masked(target)
         buffer.add(step)
     buffer.add(step, mask=[True, False])
     assert np.array_equal(buffer.sample(1, 1)["x"][0, 0].cpu(), values[0])
+
+
+@pytest.mark.parametrize("storage", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("given", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
+def test_narrow_rounds_to_nearest_and_widens_again(target, storage, given):
+    values = torch.tensor([0.1, -1 / 3, 1e-7, 60_000, torch.inf, torch.nan, -0.0], dtype=given)
+    got = round_trip(target, Narrow(storage), values)
+    torch.testing.assert_close(got, values.to(storage).float(), rtol=0, atol=0, equal_nan=True)
+    assert round_trip(target, Narrow(storage, storage), values).dtype == storage
+
+
+@pytest.mark.parametrize("classes", [1, 16, 255, 256, 5000])
+@pytest.mark.parametrize("given", [torch.bool, torch.uint8, torch.bfloat16, torch.float32])
+def test_one_hot_vectors_come_back(target, classes, given):
+    hot = torch.arange(classes) == torch.tensor([[0], [classes // 2], [classes - 1]])
+    assert torch.equal(round_trip(target, OneHot(), hot.to(given)), hot.float())
+    assert round_trip(target, OneHot(torch.bfloat16), hot).dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_straight_through_sample_is_one_hot(target, dtype):
+    soft = torch.rand(200, 16, generator=torch.Generator().manual_seed(0)).to(dtype)
+    hard = torch.eye(16, dtype=dtype)[soft.argmax(1).roll(1)]
+    assert not torch.equal(hard + soft - soft, hard)
+    assert torch.equal(round_trip(target, OneHot(), hard + soft - soft), hard.float())
+
+
+def test_a_one_hot_action_that_was_not_supplied_is_zero(target):
+    buffer = target.buffer(4, codecs={"action": OneHot(), "obs": OneHot()})
+    obs = np.eye(3)
+    buffer.add_episode(target.put({"obs": obs, "action": obs[1:, 1:], "reward": [0, 0]}))
+    assert buffer.sample(1, 3)["action"].tolist() == [[[1, 0], [0, 1], [0, 0]]]
+    for t in (0, 1):
+        buffer.add_transition(target.put(transition(obs[t], [0, 1], obs[t + 1])))
+    buffer.update([3], target.put({"action": [[1, 0]]}))
+    assert buffer.sample(1, 3)["action"].tolist() == [[[1, 0], [0, 1], [0, 0]]]
+
+
+@pytest.mark.parametrize("on_device", [False, True])
+@pytest.mark.parametrize(
+    ("codec", "bad"),
+    [
+        *((OneHot(), bad) for bad in ([0, 0], [1, 1], [0.5, 0.5], [0.999, 0], [1, 1e-9], [-1, 0])),
+        *((OneHot(), bad) for bad in ([1, np.nan], [np.nan, 0], [2, -1])),
+        *((Narrow(), bad) for bad in ([0, 65_520], [np.nan, -1e5])),
+        (Narrow(torch.bfloat16), [0, 1e300]),
+        (Narrow(torch.bfloat16, torch.float16), [0, 1e5]),
+    ],
+)
+def test_input_that_a_codec_would_change_is_an_error(target, codec, bad, on_device):
+    buffer = target.buffer(4, num_envs=2, codecs={"x": codec})
+    good = {"x": np.eye(2)[None].repeat(2, 0), "is_last": [0, 0]}
+    step = {**good, "x": good["x"].copy()}
+    step["x"][1, 1] = bad
+    step = target.put(step) if on_device else step
+    buffer.add(step, mask=[1, 0])
+    before = snapshot(buffer)
+    with pytest.raises(ValueError, match=r"'x': expected|its codec does not take"):  # noqa: PT012
+        buffer.add(step)
+        buffer.check()
+    assert snapshot(buffer) == before
+
+
+def test_bad_codecs_are_refused_by_name(target):
+    with pytest.raises(ValueError, match="storage"):
+        Narrow(torch.float32)
+    with pytest.raises(ValueError, match="'x': expected one-hot"):
+        round_trip(target, OneHot(), 1.0)

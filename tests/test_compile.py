@@ -4,7 +4,18 @@ import numpy as np
 import pytest
 import torch
 
-from gpu_replay import NotEnoughData, PerEpisode, Quantize, Read, compiling
+from gpu_replay import (
+    Epochs,
+    Hindsight,
+    NotEnoughData,
+    Online,
+    PerEpisode,
+    Prioritized,
+    Quantize,
+    Read,
+    Recent,
+    compiling,
+)
 
 from .helpers import assert_same_bits, numbered
 
@@ -31,6 +42,7 @@ def grow(buffer, start):
     buffer.extend(steps | {"obs": {"image": image}, "reward": steps["step"]})
 
 
+HINDSIGHT = Hindsight(torch.sub, goal="step", achieved="step", terminated=torch.eq)
 CALLS = {
     "windows": lambda b: b.sample(5, 4, pad="edge", shift={"reward": -1}, time_major=True),
     "per episode": lambda b: b.sample(5, 2, cross_episodes=True, by=PerEpisode()),
@@ -38,6 +50,11 @@ CALLS = {
     "transitions": lambda b: b.sample_transitions(5, n_step=2, gamma=0.5),
     "episodes": lambda b: b.sample_episodes(2, 8, replace=False),
     "read": lambda b: b.read(b.sample(3, 3)["id"][:, 0], 2),
+    "prioritized": lambda b: b.sample(5, 2, burn_in=1, by=Prioritized(0.5, 0.25)),
+    "recent": lambda b: b.sample_transitions(5, by=Recent(4)),
+    "online": lambda b: b.sample(5, 2, by=Online()),
+    "epochs": lambda b: b.sample_transitions(5, by=Epochs()),
+    "hindsight": lambda b: b.sample_transitions(5, hindsight=HINDSIGHT),
 }
 
 
@@ -89,6 +106,22 @@ def test_buffers_sizes_and_gamma_may_vary(target):
             assert_same_bits(got, wanted)
 
 
+@pytest.mark.parametrize("kind", [float, torch.tensor])
+def test_beta_changes_without_recompiling(target, kind):
+    buffer, twin = make(target), make(target)
+    for each in (buffer, twin):
+        each.update_priorities(np.arange(10), np.arange(10) + 1)
+
+    def call(buffer, beta):
+        return buffer.sample_transitions(8, by=Prioritized(0.5, beta))["weight"]
+
+    compiled = torch.compile(call, fullgraph=True, backend="aot_eager")
+    for turn, beta in enumerate(np.linspace(0.25, 1, 7).tolist()):
+        # Dynamo takes a number for a constant until it has seen it change once.
+        with torch._dynamo.config.patch(error_on_recompile=turn > (kind is float)):
+            torch.testing.assert_close(compiled(buffer, kind(beta)), call(twin, beta))
+
+
 def test_a_compiled_call_raises_as_an_eager_one_does(target):
     buffer = make(target)
     compiled = torch.compile(lambda: buffer.sample(2, 9), fullgraph=True, backend="aot_eager")
@@ -111,11 +144,12 @@ def test_writes_break_the_graph_and_run_as_usual(target):
 
 def test_the_op_declares_what_it_changes(target):
     buffer = make(target)
-    request = ("read", 2, False, None, (), None, False, False)
+    request = ("read", 2, False, None, (), None, 0, False, ("uniform", 0.0))
     ticket, _, outputs = compiling._prepare(buffer._handle.name, request)
     out = [
         torch.zeros((1, *shape[1:]), dtype=dtype, device=target.device)
         for _, shape, dtype in outputs
     ]
-    arguments = (buffer._handle.token, out, target.put([4]), buffer._handle.name, ticket, 1, 0.0)
+    handle = buffer._handle
+    arguments = (handle.token, out, target.put([4]), None, handle.name, ticket, 1, 0.0)
     assert set(torch.library.opcheck(compiling.sample_op, arguments).values()) == {"SUCCESS"}

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from gpu_replay import NotEnoughData, ReplayBuffer
+from gpu_replay import Epochs, NotEnoughData, Online, Ordered, Prioritized, Recent, ReplayBuffer
 
 from .helpers import assert_same_bits, distinct
 from .hot_path import calls, make_buffer
@@ -53,7 +53,7 @@ class Counting:
 def test_after_warm_up_no_call_waits_and_each_can_be_captured(backend, envs):
     buffer = make_buffer("cuda", backend, envs, envs * 100)
     table = calls(buffer)
-    for call, _ in table.values():
+    for call, _ in [*table.values()] * 2:
         call()
     with no_sync():
         for call, _ in table.values():
@@ -76,10 +76,11 @@ def test_host_input_does_not_wait_and_may_change_at_once(backend):
     assert (rows == torch.arange(100, device="cuda")[:, None]).all()
 
 
-def test_a_replayed_cycle_matches_the_eager_one(backend):
+@pytest.mark.parametrize("by", [None, Online(), Epochs(), Ordered(), Recent(2)])
+def test_a_replayed_cycle_matches_the_eager_one(backend, by):
     def cycle(run):
         run.add()
-        batch = run.buffer.sample(8, 3)
+        batch = run.buffer.sample(8, 3, by=by)
         run.buffer.update(batch["id"], {"seen": batch["seen"] + 1})
         return batch
 
@@ -89,7 +90,39 @@ def test_a_replayed_cycle_matches_the_eager_one(backend):
     for _ in range(30):
         graph.replay()
         assert_same_bits(batch, cycle(eager))
+    assert batch["step"][batch["valid"]].min() > 25
+
+
+def test_a_replayed_prioritized_cycle_follows_beta_and_the_priorities(backend):
+    run, beta = Counting(backend), torch.zeros((), device="cuda")
+
+    def cycle():
+        run.add()
+        batch = run.buffer.sample_transitions(256, by=Prioritized(1, beta))
+        run.buffer.update_priorities(batch["id"], batch["step"])
+        return batch
+
+    graph, batch = captured(cycle)
+    for turn in range(30):
+        beta.fill_(turn / 30)
+        graph.replay()
+    old = batch["step"] <= run.step[0] - 4
+    ratios = batch["weight"][old] * batch["step"][old] ** beta
     assert batch["step"].min() > 25
+    assert len(distinct(batch["step"][old])) > 1
+    torch.testing.assert_close(ratios, ratios[:1].expand_as(ratios))
+
+
+def test_fields_in_host_memory_take_no_room_on_the_gpu_and_no_sync(backend):
+    before = torch.cuda.memory_allocated()
+    buffer = ReplayBuffer(50_000, backend=backend, host=["image"])
+    image = torch.arange(99, device="cuda").byte()[:, None].repeat(1, 12_288)
+    buffer.extend({"image": image, "is_last": image[:, 0] > 99})
+    assert torch.cuda.memory_allocated() - before < 10e6
+    graph, batch = captured(lambda: buffer.sample(16, 4))
+    with no_sync():
+        graph.replay()
+    assert (batch["image"] == batch["id"][..., None]).all()
 
 
 def test_a_captured_learner_sees_rows_added_outside_the_graph(backend):

@@ -55,7 +55,7 @@ def test_every_kind_of_call_builds_without_spills(arch):
     with compile_only(arch) as driver:
         for call, _ in calls(make_buffer("meta", "triton", envs=40)).values():
             call()
-        assert len({binary.name for binary in driver.binaries}) == 8
+        assert len({binary.name for binary in driver.binaries}) == 14
         assert_no_spills(driver.binaries)
 
 

@@ -15,7 +15,18 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from gpu_replay import NotEnoughData, PerEpisode, Quantize, Read
+from gpu_replay import (
+    Epochs,
+    Hindsight,
+    NotEnoughData,
+    Online,
+    Ordered,
+    PerEpisode,
+    Prioritized,
+    Quantize,
+    Read,
+    Recent,
+)
 
 from .helpers import assert_same_bits, leaves
 from .model import Model
@@ -28,6 +39,9 @@ shifts = st.sampled_from(
     [None, None, {"action": -1}, {"reward": 1}, {"obs": -3, "pixel": 2}, {"pixel": -1, "obs": -1}]
 )
 layouts = st.sampled_from([{}, {}, {"cross_episodes": True}, {"pad": "edge"}, {"pad": "zero"}])
+burn_ins = st.sampled_from([0, 0, 1, 3])
+selectors = st.sampled_from([None, PerEpisode(), Online(), Recent(30), Prioritized(0.5, 0.7)])
+WEIGHTED = (Recent, Prioritized)
 
 
 @st.composite
@@ -157,10 +171,36 @@ class History(RuleBasedStateMachine):
             if ids[index] in live:
                 live[ids[index]].values.update(pick(values, *index))
 
+    @precondition(lambda self: self.model.live())
+    @rule(seed=seeds, lead=st.sampled_from([(), (7,), (3, 4)]))
+    def update_priorities(self, seed, lead):
+        rng = np.random.default_rng(seed)
+        live = self.model.live()
+        ids = rng.choice([*live, *live, *range(-1, max(live) + 3)], lead)
+        priorities = rng.choice([0, 0, 0.25, 1, 4, 9], lead).astype(rng.choice(["f4", "f8"]))
+        self.write(rng, "update_priorities", ids, priorities)
+        self.model.reweigh(ids.ravel().tolist(), priorities.ravel().tolist())
+
     def call(self, method, *arguments, **options):
         batch = getattr(self.buffer, method)(*arguments, **options)
-        assert_same_bits(batch, getattr(self.reference, method)(*arguments, **options))
+        reference = getattr(self.reference, method)(*arguments, **options)
+        if not isinstance(options.get("by"), WEIGHTED):
+            assert_same_bits(batch, reference)
         return batch.cpu()
+
+    def drawable(self, starts, by):
+        live = self.model.live()
+        return {i for i in starts if live[i].priority or not isinstance(by, Prioritized)}
+
+    def check_tree(self, batch, ids, starts):
+        """The weights are right, and the tree that was just used holds exactly the valid starts."""
+        live, storage = self.model.live(), self.buffer._writer.backend.storage
+        weights = torch.tensor([live[i].priority for i in ids]) ** (0.5 * -0.7)
+        got = batch.pop("weight")
+        torch.testing.assert_close(got, (weights / weights.max())[:, None].expand_as(got).float())
+        marked = max(storage.trees.values(), key=lambda tree: tree.used).tensors[1]
+        slots = {storage.slot(live[i].env, live[i].position) for i in starts}
+        assert set(marked.nonzero()[:, 0].tolist()) == slots
 
     def refuses(self, error, method, *arguments, **options):
         with pytest.raises(error):
@@ -170,27 +210,60 @@ class History(RuleBasedStateMachine):
         except error:
             return
         assert self.target.deferred
-        failed = ~batch["valid"].reshape(len(batch), -1)[:, 0]
+        failed = ~batch["valid"].reshape(len(batch), -1)[:, options.get("burn_in", 0)]
         assert batch["pixel"][failed].isnan().all()
         assert (batch["id"][failed] == -1).all()
         assert failed.all() if error is NotEnoughData else failed.any()
         with pytest.raises(error):
             self.buffer.check()
 
-    @rule(length=lengths, layout=layouts, shift=shifts, time_major=st.booleans(), by=st.booleans())
-    def sample(self, length, layout, shift, time_major, by):
-        windows = self.model.windows(length, shift=shift, **layout)
-        options = {**layout, "shift": shift, "by": PerEpisode() if by else None}
-        assert self.buffer.can_sample(length, **options) == bool(windows)
-        if not windows:
+    @rule(
+        length=lengths,
+        layout=layouts,
+        shift=shifts,
+        burn_in=burn_ins,
+        time_major=st.booleans(),
+        by=selectors,
+    )
+    def sample(self, length, layout, shift, burn_in, time_major, by):
+        if by == Online() and "pad" in layout:
+            return
+        options = {**layout, "shift": shift, "burn_in": burn_in}
+        windows = self.model.windows(length, **options)
+        assert self.buffer.count_windows(length, **options) == len(windows)
+        options["by"], drawable = by, self.drawable(windows, by)
+        assert self.buffer.can_sample(length, **options) == bool(drawable)
+        if not drawable:
             self.refuses(NotEnoughData, "sample", 2, length, **options)
             return
         batch = self.call("sample", self.count, length, time_major=time_major, **options)
         batch = batch.transpose(0, 1) if time_major else batch
-        check(batch, [windows[start] for start in batch["id"][:, 0].tolist()])
+        starts = batch["id"][:, burn_in].tolist()
+        if isinstance(by, Prioritized):
+            self.check_tree(batch, starts, windows)
+        check(batch, [windows[start] for start in starts])
         if self.target is NUMPY:  # No valid window is left out.
-            starts = self.call("sample", 4000, length, **options)["id"][:, 0]
-            assert set(starts.tolist()) == set(windows)
+            starts = self.call("sample", 6000, length, **options)["id"][:, burn_in]
+            assert set(starts.tolist()) == drawable
+
+    @rule(length=lengths, layout=layouts, shift=shifts, size=st.sampled_from([3, 7, 40]))
+    def passes(self, length, layout, shift, size):
+        windows = self.model.windows(length, shift=shift, **layout)
+        options = {**layout, "shift": shift}
+        if not windows:
+            for by in (Epochs(), Ordered()):
+                self.refuses(NotEnoughData, "sample", 2, length, by=by, **options)
+            return
+        size = 40 if self.target.slow and len(windows) > 7 else size
+        turns = range(0, len(windows), size)
+        batch = torch.cat(
+            [self.call("sample", size, length, by=Ordered(), **options) for _ in turns]
+        )
+        check(batch[: len(windows)], list(windows.values()))
+        assert not any(x.any() for key, x in batch[len(windows) :].items() if key != "id")
+        batch = self.call("sample", 2 * len(windows), length, by=Epochs(), **options)
+        for epoch in batch["id"][:, 0].chunk(2):
+            assert sorted(epoch.tolist()) == sorted(windows)
 
     @rule(data=st.data(), length=lengths, layout=layouts, time_major=st.booleans())
     def sample_reads(self, data, length, layout, time_major):
@@ -235,15 +308,59 @@ class History(RuleBasedStateMachine):
             self.buffer, self.reference = self.target.loads(saved[0]), NUMPY.loads(saved[1])
             self.model.broken = [True] * self.lanes
 
-    @rule(n_step=st.sampled_from([1, 1, 2, 3, 20]), by=st.sampled_from([None, PerEpisode()]))
+    @rule(n_step=st.sampled_from([1, 1, 2, 3, 20]), by=selectors)
     def sample_transitions(self, n_step, by):
         transitions = self.model.transitions(n_step, 0.5)
         options = {"n_step": n_step, "gamma": 0.5, "by": by}
-        if not transitions:
+        if not self.drawable(transitions, by):
             self.refuses(NotEnoughData, "sample_transitions", 2, **options)
             return
-        batch = self.call("sample_transitions", self.count, **options)
-        check(batch.unsqueeze(1), [[transitions[i]] for i in batch["id"].tolist()])
+        batch = self.call("sample_transitions", self.count, **options).unsqueeze(1)
+        ids = batch["id"][:, 0].tolist()
+        if isinstance(by, Prioritized):
+            self.check_tree(batch, ids, transitions)
+        check(batch, [[transitions[i]] for i in ids])
+
+    @rule(read=reads(1), n_step=st.sampled_from([1, 3]), by=selectors)
+    def sample_histories(self, read, n_step, by):
+        read = read._replace(length=None, stack=read.stack or 2)
+        live, pairs = self.model.live(), {}
+        for i in self.drawable(self.model.transitions(1, 1), by):
+            row = live[i]
+            later = row.episode.rows[row.index + 1 :][:n_step][-1]
+            pair = self.model.history(row, read), self.model.history(later, read)
+            if all(x is not None for x in pair):
+                pairs[i] = pair
+        if not pairs:
+            return
+        count = 4000 if self.target is NUMPY else self.count
+        batch = self.call("sample_transitions", count, n_step=n_step, fields={"a": read}, by=by)
+        ids = batch["id"].tolist()
+        assert self.target is not NUMPY or set(ids) == set(pairs)
+        for side, got in enumerate((batch["a"], batch["next", "a"])):
+            wanted = torch.from_numpy(np.array([pairs[i][side] for i in ids]))
+            assert torch.equal(got, wanted.to(got.dtype))
+
+    @rule(strategy=st.sampled_from(["future", "final", "episode"]))
+    def sample_hindsight(self, strategy):
+        live, goals = self.model.live(), {}
+        for i in self.model.transitions(1, 1):
+            episode = live[i].episode
+            rows = list(filter(self.model.is_live, episode.rows))[1:]
+            rows = {"future": episode.rows[live[i].index + 1 :], "final": rows[-1:]}.get(
+                strategy, rows
+            )
+            if episode.finished or strategy != "final":
+                goals[i] = {tuple(row.values["obs"].tolist()) for row in rows}
+        hindsight = Hindsight(lambda a, g: (a == g).all(1), strategy, 1, goal="obs", achieved="obs")
+        if not goals:
+            self.refuses(NotEnoughData, "sample_transitions", 2, hindsight=hindsight)
+            return
+        count = 20_000 if self.target is NUMPY else self.count
+        batch = self.call("sample_transitions", count, hindsight=hindsight)
+        seen = set(zip(batch["id"].tolist(), map(tuple, batch["obs"].tolist()), strict=True))
+        allowed = {(i, goal) for i in goals for goal in goals[i]}
+        assert seen == allowed if self.target is NUMPY else seen <= allowed
 
     @rule(count=st.integers(1, 4), replace=st.booleans())
     def sample_episodes(self, count, replace):
@@ -262,8 +379,9 @@ class History(RuleBasedStateMachine):
         check(batch, [windows[start] for start in starts])
 
     @precondition(lambda self: self.model.live())
-    @rule(seed=seeds, length=lengths, layout=layouts, shift=shifts)
-    def read(self, seed, length, layout, shift):
+    @rule(seed=seeds, length=lengths, layout=layouts, shift=shifts, burn_in=burn_ins)
+    def read(self, seed, length, layout, shift, burn_in):
+        layout = {**layout, "burn_in": burn_in}
         windows = self.model.windows(length, shift=shift, drawn=False, **layout)
         if windows:
             ids = self.target.put(list(windows))
@@ -299,7 +417,7 @@ def check(batch, windows):
 
 def test_every_batch_matches_the_model(target):
     # On a GPU the time goes into compiling a kernel for each new mix of dtypes and options.
-    examples = 25 if target.slow else 6 if target.name == "cuda-triton" else 150
+    examples = 25 if target.slow else 6 if target.name == "cuda-triton" else 200
     run_state_machine_as_test(
         lambda: History(target),
         settings=settings(

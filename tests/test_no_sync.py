@@ -19,7 +19,7 @@ def driver():
 
 def warmed_up(backend, envs, capacity=4000):
     table = calls(make_buffer("meta", backend, envs, capacity))
-    for call, _ in table.values():
+    for call, _ in [*table.values()] * 2:  # A write is planned anew for each new index.
         call()
     return table
 
@@ -30,8 +30,9 @@ def test_triton_calls_launch_exactly_their_kernels(driver, envs):
         driver.launches.clear()
         with watched() as log:
             call()
-        assert (driver.launches, log.kernels) == (kernels, []), name
-        assert len(kernels) <= 3
+        assert driver.launches == kernels, name
+        # The user's reward, and a `where` for it and for the goal on each level.
+        assert log.kernels == (["sub", "sum", *["where"] * 3] if name == "hindsight" else []), name
 
 
 def test_thirty_fields_take_no_more_launches(driver):
@@ -64,17 +65,22 @@ def test_portable_calls_never_wait_and_do_the_same_work_at_any_capacity(envs):
             with watched() as log:
                 call()
             assert "upload" not in log.kernels, name
-            assert work.setdefault(name, (log.kernels, log.elements)) == (log.kernels, log.elements)
+            kernels, elements = work.setdefault(name, (log.kernels, log.elements))
+            if name.startswith("priorit"):  # The tree gains levels.
+                assert log.elements < elements + 50_000, name
+            else:
+                assert (log.kernels, log.elements) == (kernels, elements), name
 
 
-def test_triton_grids_are_the_same_at_any_capacity(driver):
+def test_triton_grids_but_the_trees_are_the_same_at_any_capacity(driver):
     grids = []
     for capacity in (10_000, 10_000_000):
         table = warmed_up("triton", 4, capacity)
         driver.arguments.clear()
         for call, _ in table.values():
             call()
-        grids.append([arguments[:3] for arguments in driver.arguments])
+        launches = zip(driver.launches[-len(driver.arguments) :], driver.arguments, strict=True)
+        grids.append([call[:3] for name, call in launches if name not in ("resum", "descend")])
     assert grids[0] == grids[1]
 
 

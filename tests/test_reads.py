@@ -65,3 +65,54 @@ def test_two_reads_of_a_noisy_field_get_their_own_noise(target):
 def test_a_bad_read_is_named(target, fields, words):
     with pytest.raises(ValueError, match=words):
         filled(target, 8, [8]).sample(1, 3, fields=fields)
+
+
+@pytest.mark.parametrize("cross_episodes", [False, True])
+def test_burn_in_rows_come_before_the_anchor_and_are_zero_before_its_episode(
+    target, cross_episodes
+):
+    buffer = target.buffer(8)
+    buffer.extend(numbered([5, 4], 1))  # Row 1 is evicted, so no window may start before row 4.
+    fields = {"step": "step", "state": Read("step", 0, 1)}
+    batch = buffer.sample(200, 2, burn_in=2, cross_episodes=cross_episodes, fields=fields)
+    inside = {(2, 3, 4, 5), (0, 0, 6, 7), (0, 6, 7, 8), (6, 7, 8, 9)}
+    assert distinct(batch["step"]) == inside | ({(3, 4, 5, 6)} if cross_episodes else set())
+    assert torch.equal(batch["id"], batch["step"] - 1)
+    assert torch.equal(batch["valid"], batch["step"] > 0)
+    assert torch.equal(batch["state"], batch["step"][:, :1])
+
+
+def test_a_transition_has_its_histories_on_both_levels(target):
+    buffer = target.buffer(8)
+    buffer.add_episode({"obs": [1, 2, 3], "action": [10, 11], "reward": [5, 6], "big": [0, 0, 0]})
+    fields = {"action": "action", "reward": "reward", "past": Read("action", shift=-1, stack=2)}
+    batch = buffer.sample_transitions(64, fields=fields)
+    keys = ("past", "action", ("next", "reward"), ("next", "past"))
+    rows = distinct(torch.column_stack([batch[key] for key in keys]))
+    assert rows == {(0, 0, 10, 5, 0, 10), (0, 10, 11, 6, 10, 11)}
+    assert set(batch.keys()) == {"past", "action", "next", "id", "valid", "bootstrap"}
+    for read, message in ((Read("obs", 1), "no offset"), (Read("reward", dtype=torch.half), "sum")):
+        with pytest.raises(ValueError, match=message):
+            buffer.sample_transitions(1, n_step=2, fields={"x": read})
+
+
+@pytest.mark.parametrize("shape", [(5, 7, 3), (33, 40, 1), (2, 9)])
+@pytest.mark.parametrize(
+    ("codec", "given", "dtype"),
+    [
+        (None, torch.uint8, None),
+        (None, torch.int64, None),
+        (None, torch.uint8, torch.bfloat16),
+        (Quantize(-0.5, 0.5), torch.uint8, None),
+        (Quantize(-0.5, 0.5), torch.uint8, torch.float16),
+    ],
+)
+def test_channels_first(target, shape, codec, given, dtype):
+    buffer = target.buffer(4, codecs={"x": codec} if codec else None)
+    buffer.add_episode({"x": torch.randint(torch.iinfo(given).max, (2, *shape), dtype=given)})
+    read = Read("x", stack=2, dtype=dtype)
+    batch = buffer.sample(
+        2, 3, pad="zero", fields={"a": read, "b": read._replace(channels_first=1)}
+    )
+    assert torch.equal(batch["b"], batch["a"].movedim(-1, 3))
+    assert batch["b"].is_contiguous()

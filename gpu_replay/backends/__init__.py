@@ -4,10 +4,10 @@ import functools
 import warnings
 
 from ..device import Device
-from .interface import Backend, BackendFactory, Faults, Sampler
+from .interface import Backend, BackendFactory, Faults, Indexes, Sampler
 from .portable import PortableBackend
 
-__all__ = ["Backend", "BackendFactory", "Faults", "Sampler", "choose"]
+__all__ = ["Backend", "BackendFactory", "Faults", "Indexes", "Sampler", "choose"]
 
 
 def choose(name: str, device: Device) -> tuple[str, BackendFactory]:

@@ -1,15 +1,19 @@
-"""The narrow interface at which the backends meet. Both must give the same bits."""
+"""The narrow interface at which the backends meet. Both must give the same bits.
+
+Noise and weighted draws match only in distribution.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import torch
 
+from ..anchors import Anchors
 from ..arrays import Array
 from ..device import Fault
-from ..episodes import Queue
+from ..episodes import Index, Queue
 from ..forms import Form
-from ..recipes import Recipe
+from ..recipes import Arguments, Recipe
 from ..storage import Storage
 
 
@@ -22,9 +26,12 @@ class Faults(NamedTuple):
     """A given id starts no window, or a drawn episode is too long."""
 
 
-Sampler = Callable[[Queue | None, Any, list[torch.Tensor] | None], list[torch.Tensor]]
-"""Takes the anchors' queue, gamma or the given ids, and tensors to fill, if any; returns the
-recipe's outputs. Rows that failed have id -1, false flags, NaN in floats and zero elsewhere."""
+Indexes = tuple[Queue | None, Any]
+"""The queue of `Anchors.rule`, then the sum tree or else the queue of `Anchors.turn_rule`."""
+
+Sampler = Callable[[Indexes, Arguments, list[torch.Tensor] | None], list[torch.Tensor]]
+"""Takes tensors to fill, if any, and returns the recipe's outputs. Rows that failed have id -1,
+false flags, NaN in floats and zero elsewhere."""
 
 
 class Backend(Protocol):
@@ -39,6 +46,12 @@ class Backend(Protocol):
 
     def update(self, form: Form, values: list[Array], ids: Array, fault: Fault) -> None:
         """Overwrite live rows. The last of duplicate ids wins."""
+
+    def reweigh(self, ids: Array, priorities: Array, fault: Fault) -> None:
+        """`update` for the storage's priorities. Both arguments are vectors."""
+
+    def tree(self, anchors: Anchors) -> Index:
+        """A new sum tree over these anchors. It catches up with the rows whenever it draws."""
 
     def sampler(self, recipe: Recipe, batch_size: int, faults: Faults) -> Sampler:
         """Draw and gather, prepared once for many calls."""

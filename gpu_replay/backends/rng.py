@@ -1,12 +1,14 @@
 """The random stream: word `i` is splitmix64's hash of a key and `i`, so its state is a counter.
 
-A draw takes a word per anchor, a second one each for `PerEpisode`, and one to seed its noise.
-Without replacement, `ROUNDS` words key a shuffle in place of the anchors' words. A `read` takes
-none, unless it needs noise.
+A draw takes a word per anchor, a second one each for `PerEpisode` and `Recent`, another each for a
+hindsight goal, and a last one that seeds its noise and shares out `Online`'s batch. Without
+replacement, one word seeds a shuffle in place of the anchors' words. A `read` takes none, unless it
+needs noise. Epoch `e` is shuffled by word `-1 - e`, which no draw reaches.
 """
 
 import numpy as np
 
+from ..anchors import RECENT
 from ..arrays import Array
 from ..recipes import Recipe
 
@@ -15,6 +17,12 @@ MIX_1 = 0xBF58476D1CE4E5B9 - 2**64
 MIX_2 = 0x94D049BB133111EB - 2**64
 POSITIVE = 2**63 - 1
 ROUNDS = 40
+SPREAD = 0xD1342543DE82EF95 - 2**64
+"""Multiplying by this gives a sum tree's next level a new word. It passes the spectral test."""
+UNIT = 2.0**-63 * (1 - 2.0**-52)
+"""Scales a word to below 1."""
+RECENT_SCALE = 2**20
+"""`Recent` compares the envs' total weights as integers, with this for a weight of 1."""
 
 
 def mix(x: Array) -> Array:
@@ -33,8 +41,13 @@ def words_used(recipe: Recipe, batch_size: int) -> int:
     if anchors.given:
         return int(recipe.noisy)
     if not recipe.replace:
-        return ROUNDS + 1
-    return batch_size * (2 if anchors.per_episode and not anchors.whole else 1) + 1
+        return 2
+    second = anchors.by == RECENT or (anchors.per_episode and not anchors.whole)
+    return batch_size * (1 + second + bool(recipe.goals)) + 1
+
+
+def hashed(key: Array, index: Array) -> Array:
+    return mix(index * GOLDEN + key)
 
 
 def key_of(seed: int) -> int:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 
+from ...anchors import Anchors
 from ...arrays import Array
 from ...device import Fault
 from ...errors import Key
@@ -11,6 +12,7 @@ from ...recipes import Recipe
 from ...storage import Storage
 from ..interface import Faults, Sampler
 from .sample import PortableSampler
+from .tree import Tree
 from .words import Words
 from .write import PortableWriter
 
@@ -27,6 +29,12 @@ class PortableBackend:
 
     def update(self, form: Form, values: list[Array], ids: Array, fault: Fault) -> None:
         self._writer.update(form, values, ids, fault)
+
+    def reweigh(self, ids: Array, priorities: Array, fault: Fault) -> None:
+        self._writer.reweigh(ids, priorities, fault)
+
+    def tree(self, anchors: Anchors) -> Tree:
+        return Tree(self.storage, anchors)
 
     def sampler(self, recipe: Recipe, batch_size: int, faults: Faults) -> Sampler:
         return PortableSampler(

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
+from ...anchors import Anchors
 from ...arrays import Array, Namespace
 from ...episodes import FINISHED, FIRST, MASK, Queue
-from ...selectors import Anchors
 from ...storage import Storage
 
 
@@ -37,7 +37,7 @@ def episode_end(xp: Namespace, storage: Storage, env: Array, pos: Array) -> Arra
 
 
 def episode_start(xp: Namespace, storage: Storage, env: Array, pos: Array) -> Array:
-    """The first row in the episode of the live row `pos`, provided that it is live too."""
+    """The first row in the episode of the live row `pos`. If evicted, any row up to the tail."""
     number = pushes_through(xp, storage, storage.table, env, pos) - 1
     return xp.take(storage.table.entries, storage.slot(env, number))
 
@@ -64,10 +64,38 @@ def limits(xp: Namespace, storage: Storage, anchors: Anchors, env: Array) -> tup
     return lower, upper
 
 
+def is_start(
+    xp: Namespace,
+    storage: Storage,
+    anchors: Anchors,
+    env: Array,
+    pos: Array,
+    lower: Array,
+    upper: Array,
+) -> Array:
+    """Whether a window starts at `pos`, given the `limits` of its env."""
+    ok = (pos >= lower) & (pos < upper)
+    if anchors.inside:
+        fits = pos + anchors.length <= xp.minimum(episode_end(xp, storage, env, pos), upper)
+        if anchors.padded:
+            short = (pos < xp.take(storage.opened, env)) | is_finished(xp, storage, env)
+            fits = fits | (short if anchors.given else short & is_first(xp, storage, env, pos))
+        ok = ok & fits
+    return ok
+
+
 def offer(
-    xp: Namespace, storage: Storage, anchors: Anchors, queue: Queue | None, env: Array
+    xp: Namespace,
+    storage: Storage,
+    anchors: Anchors,
+    queue: Queue | None,
+    env: Array,
+    floor: Array | None = None,
 ) -> Offer:
+    """With a `floor`, only the starts from that position on."""
     lower, upper = limits(xp, storage, anchors, env)
+    if floor is not None:
+        lower = xp.maximum(lower, floor)
     if queue is None:
         return Offer(lower, upper, lower, xp.maximum(upper, lower) - lower, True)
     span = anchors.span

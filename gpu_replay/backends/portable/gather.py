@@ -12,11 +12,9 @@ import torch
 
 from ... import dtypes
 from ...arrays import THREADED, Array
-from ...codecs import Quantize
 from ...device import Device
 from ...memory import Recycler
-from ...recipes import Output
-from ...storage import Column
+from ...recipes import Fetch, Output
 from .words import Noise
 
 _CHUNK = 1 << 20
@@ -51,11 +49,13 @@ def deliver(result: Array, out: torch.Tensor) -> None:
 
 
 class Gather:
-    def __init__(self, device: Device, column: Column, output: Output, recycler: Recycler) -> None:
+    def __init__(self, device: Device, fetch: Fetch, output: Output, recycler: Recycler) -> None:
+        column, self.channels = fetch.column, fetch.channels
         self.device, self.column, self.field = device, column, column.field
         self.shape, self.dtype, self.recycler = output.lead + output.row, output.dtype, recycler
-        self.stored = dtypes.carried(column.tensor).view(len(column.tensor), self.field.width)
-        self.plain = self.dtype == self.field.stored
+        width = math.prod(self.field.packed)
+        self.stored = dtypes.carried(column.tensor).view(len(column.tensor), width)
+        self.plain = self.dtype == self.field.stored and not self.channels
         few = math.prod(self.shape) * self.dtype.itemsize < THREADED
         self.small = few and not device.remote and self.dtype == self.stored.dtype and self.plain
 
@@ -89,11 +89,11 @@ class Gather:
                 whole = remote or index.numel() <= step
                 parts, targets = ((x,) if whole else x.split(step) for x in (index, flat))
                 noises: Iterable[torch.Tensor | None] = repeat(None)
-                if noise is not None and field.codec and field.codec.noise:
+                if noise is not None and field.noisy:
                     noises = noise.chunks(targets[0].numel(), len(parts))
                 for part, target, chunk in zip(parts, targets, noises, strict=False):
                     values = stored.index_select(0, part).view(field.stored)
-                    _decode(field.codec, values, chunk, target)
+                    self._decode(values, chunk, target)
             if keep is not None and remote:
                 dtypes.carried(flat).masked_fill_(~keep.reshape(-1, 1), 0)
             elif keep is not None:
@@ -102,20 +102,20 @@ class Gather:
                 flat.masked_fill_(failed.reshape(-1, 1), math.nan)
         return out
 
-
-def _decode(
-    codec: Quantize | None, values: torch.Tensor, noise: torch.Tensor | None, out: torch.Tensor
-) -> None:
-    wide = out if out.dtype == torch.float32 else torch.empty_like(out, dtype=torch.float32)
-    step, origin = (codec.step, codec.origin) if codec else (1, 0)
-    wide.copy_(values)
-    if noise is not None:
-        # A level and 16 bits of noise make a 24-bit integer, which float32 holds exactly.
-        torch.add(noise[: wide.numel()].view(wide.shape), wide, alpha=2**16, out=wide)
-        step, origin = step / 2**16, origin + step / 2
-    if step != 1:
-        wide.mul_(step)
-    if origin:
-        wide.add_(origin)
-    if wide is not out:
-        out.copy_(wide)
+    def _decode(self, bits: torch.Tensor, noise: torch.Tensor | None, out: torch.Tensor) -> None:
+        field, count = self.field, len(out)
+        bits = bits.view(count, *field.packed)
+        if self.channels:  # Seen in the stored order, so that decoding transposes on its way.
+            out = out.view(count, self.channels, *field.frame[:-1]).movedim(1, -1)
+        else:
+            out = out.view(count, *field.frame)
+        if out.dtype == bits.dtype:
+            dtypes.carried(out).copy_(dtypes.carried(bits))
+            return
+        wide = out if out.dtype == torch.float32 else torch.empty_like(out, dtype=torch.float32)
+        if field.codec:
+            field.codec.unpack(bits, noise, wide)
+        else:
+            wide.copy_(bits)
+        if wide is not out:
+            out.copy_(wide)

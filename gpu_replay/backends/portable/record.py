@@ -7,6 +7,7 @@ from typing import Any
 
 from ...arrays import Array, Namespace
 from ...episodes import FINISHED, FIRST, LAST, MASK, TERMINAL, Queue
+from ...priorities import TOP
 from ...storage import Storage
 
 
@@ -84,6 +85,8 @@ def record(
         opened = time.peak(xp.where(first, pos, opened))
         xp.put(storage.opened, env, time.final(opened))
 
+    if storage.priorities is not None:
+        xp.put(storage.priorities.masses, slot, storage.priorities.state[TOP])
     age = pos - opened
     for queue in storage.queues.values():
         enqueue(xp, time, storage, queue, env, pos, slot, age, present)

@@ -4,10 +4,11 @@ from typing import NamedTuple
 
 import torch
 
+from ...anchors import PER_EPISODE, PRIORITIZED, Anchors
+from ...arrays import Array
 from ...episodes import FIRST, Queue, Rule
-from ...selectors import Anchors
 from ...storage import Storage
-from .anchors import offer
+from .anchors import is_start, limits, offer
 from .record import Timeline, enqueue
 
 _CHUNK = 1 << 18
@@ -33,17 +34,36 @@ def rows(storage: Storage) -> int:
     return int((storage.head - storage.tail).sum())
 
 
-def count(storage: Storage, anchors: Anchors, queue: Queue | None) -> int:
-    """How many anchors, or for `PerEpisode` episodes, there are to draw from."""
+def offered(storage: Storage, anchors: Anchors, queue: Queue | None) -> Array:
     xp = storage.device.xp
-    return int(offer(xp, storage, anchors, queue, xp.arange(storage.num_envs)).number.sum())
+    return offer(xp, storage, anchors, queue, xp.arange(storage.num_envs)).number.sum()
+
+
+def count(storage: Storage, anchors: Anchors, queue: Queue | None) -> int:
+    """How many anchors there are to draw from.
+
+    For `PerEpisode` it counts episodes. For `Prioritized` it stops at the first.
+    """
+    if anchors.by != PRIORITIZED:
+        return int(offered(storage, anchors, queue))
+    xp, priorities = storage.device.xp, storage.priorities
+    env = xp.arange(storage.num_envs)[:, None]
+    lower, upper = limits(xp, storage, anchors, env)
+    start, steps, span = 0, 64, int((upper - lower).max())
+    while start < span:
+        pos = lower + (xp.arange(steps) + start)
+        ok = is_start(xp, storage, anchors, env, pos, lower, upper)
+        if (ok & (priorities.masses[storage.slot(env, pos)] > 0) if priorities else ok).any():
+            return 1
+        start, steps = start + steps, min(8 * steps, max(_CHUNK // storage.num_envs, 1))
+    return 0
 
 
 def totals(storage: Storage) -> Totals:
     return Totals(
         rows(storage),
         int(storage.head.sum()),
-        count(storage, Anchors(1, per_episode=True), storage.table),
+        count(storage, Anchors(1, by=PER_EPISODE), storage.table),
         int(storage.table.pushed.sum()),
         count(storage, Anchors.episodes(1), storage.table),
     )
@@ -54,7 +74,7 @@ def longest(storage: Storage) -> Longest:
     xp, table = storage.device.xp, storage.table
     envs = xp.arange(storage.num_envs)[:, None]
     lengths = []
-    for anchors in (Anchors(1, per_episode=True), Anchors.episodes(1)):
+    for anchors in (Anchors(1, by=PER_EPISODE), Anchors.episodes(1)):
         lower, upper, lowest, number, _ = offer(xp, storage, anchors, table, envs)
         rank = xp.arange(max(int(number.max()), 1))
         start = xp.where(rank == 0, lower, table.entries[storage.slot(envs, lowest + rank)])
@@ -86,7 +106,8 @@ def _index(storage: Storage, queue: Queue) -> None:
     head, tail = storage.head[env], storage.tail[env]
     longest_ring = storage.size if device.remote else int((head - tail).max())
     steps = max(_CHUNK // storage.num_envs, 1)
-    opened = tail
+    # Rows that are still to come will be counted off from the open episode's true start.
+    opened = tail if queue.rule.period == 1 else xp.minimum(tail, storage.opened[env])
     for start in range(0, longest_ring, steps):
         pos = tail + (xp.arange(min(steps, longest_ring - start)) + start)
         present = pos < head

@@ -7,7 +7,7 @@ import torch
 
 from ...arrays import Array, Namespace
 from ...device import Device
-from ..rng import GOLDEN, POSITIVE, mix
+from ..rng import GOLDEN, POSITIVE, ROUNDS, hashed, mix
 
 _AHEAD = 1 << 14
 
@@ -37,19 +37,24 @@ class Words:
 
     def _hash(self, count: int) -> Array:
         key, counter = self._state[:1], self._state[1:]
-        return mix((self._device.xp.arange(count) + counter) * GOLDEN + key) & POSITIVE
+        return hashed(key, self._device.xp.arange(count) + counter) & POSITIVE
 
 
-def shuffled(xp: Namespace, count: int, total: Array, keys: Array) -> Array:
-    """The first `count` entries of a random permutation of `range(total)`.
+def shuffled(xp: Namespace, x: Array, total: Array, seeds: Array) -> Array:
+    """Where random permutations of `range(total)` take `x`. One seed, or one for each `x`.
 
-    This is the swap-or-not shuffle: each round pairs x with `key - x`, and a coin per pair swaps
+    This is the swap-or-not shuffle: each round pairs x with `pivot - x`, and a coin per pair swaps
     them. It needs no retries, and no memory that grows with `total`.
     """
-    x = xp.arange(count) % total
-    for key in keys[:, None]:
-        partner = (key % total - x) % total
-        x = xp.where(mix(key + xp.maximum(x, partner) * GOLDEN) < 0, partner, x)
+    keys = hashed(seeds, xp.arange(2 * ROUNDS)[:, None])
+    factors, offsets = keys[:ROUNDS], keys[ROUNDS:]
+    for factor, offset, pivot in zip(factors, offsets, (offsets & POSITIVE) % total, strict=True):
+        partner = pivot - x
+        partner += (partner >> 63) & total
+        coin = xp.maximum(x, partner)
+        coin *= factor
+        coin += offset
+        x = x + ((partner - x) & (coin >> 63))
     return x
 
 

@@ -5,12 +5,14 @@ from typing import Any
 import torch
 
 from ... import dtypes
-from ...arrays import Array, Namespace, Scalars
+from ...arrays import Array, Namespace, Scalars, against
 from ...device import Fault
 from ...episodes import BROKEN
-from ...forms import Form, inner_ends
+from ...forms import Form, inner_ends, stack_error
+from ...priorities import ALPHA, CEILING, SCALE, TOP
 from ...schema import Flag, not_binary
 from ...storage import Storage
+from .continuity import continuity, frame
 from .record import Instant, Timeline, record
 
 
@@ -26,14 +28,15 @@ class PortableWriter:
         storage, xp = self.storage, self.device.xp
         time: Any = Instant if steps is None else self._timeline
         env = self._envs
+        storage.turnover += 2 * (steps or 1)
         if form.episode:
             env = storage.head.argmin().reshape(1)
         # Give all values the leading shape of `env`, whether or not the caller has envs.
         probe = form.first if form.last is None else form.last
         has_envs = not form.episode and values[probe or 0].ndim > (steps is not None)
-        refused = None
+        problems: list[Array] = []
         if self.device.remote:
-            values, refused = self._ingest(form, values, fault)
+            values, problems = self._ingest(form, values)
         if self._single and steps is None:
             xp, env = Scalars, 0
             values = [value[0] for value in values] if has_envs else values
@@ -45,12 +48,6 @@ class PortableWriter:
             None if i is None else flag(values[i])
             for i in (form.first, form.last, form.terminal, form.mask)
         ]
-        if refused is not None:
-            broken = refused if present is None else refused & present
-            xp.put(storage.closed, env, xp.take(storage.closed, env) | broken * BROKEN)
-            present = (
-                xp.broadcast_to(~refused, env.shape) if present is None else present & ~refused
-            )
         if steps is not None:
             env = env[:, None]
             everywhere = xp.full((len(env), steps), True, "bool")
@@ -62,11 +59,29 @@ class PortableWriter:
                 last = ~everywhere
         terminal = False if terminal is None else terminal
         if form.links:
-            targets = self._transitions(xp, time, form, values, env, last, terminal, present)
+            last = last | terminal
+        if form.links or form.stacks:
+            first, wrong = continuity(xp, time, storage, form, values, env, first, last)
+            if xp.maybe(wrong) and xp.maybe(wrong := wrong if present is None else wrong & present):
+                if not self.device.remote:
+                    raise stack_error(form)
+                problems.append(wrong.any())
+        if problems:
+            refused = _refuse(problems, fault)
+            present = xp.full(env.shape, True, "bool") if present is None else present
+            broken = refused & time.final(present)
+            xp.put(storage.closed, env, xp.take(storage.closed, env) | broken * BROKEN)
+            present = present & ~refused
+        if form.links:
+            targets = self._transitions(xp, time, env, first, last, terminal, present)
         else:
             first, last = (False if x is None else x for x in (first, last))
             targets = (record(xp, time, storage, env, first, last, terminal, present)[1],)
 
+        for key, before, after in form.stacks:
+            values = list(values)
+            for i in {before, after}:
+                values[i] = frame(storage.columns[key].field, values[i], -1)
         for key, source, target, front, back in form.puts:
             slots, column = targets[target], storage.columns[key]
             if slots is None:
@@ -80,24 +95,16 @@ class PortableWriter:
         self,
         xp: Namespace,
         time: Any,
-        form: Form,
-        values: list[Array],
         env: Array,
-        truncated: Array,
+        opens: Array,
+        last: Array,
         terminal: Array,
         present: Array | None,
     ) -> tuple[Array | None, ...]:
-        """Record a row per transition, and one more before each that starts an episode."""
+        """Record a row per transition, and one more before each that `opens` an episode."""
         storage = self.storage
         size, spare = storage.size, storage.spare
         base = env * size
-        last = truncated | terminal
-        newest = base + (xp.take(storage.head, env) - 1) % size
-        opens = time.previous(last, xp.take(storage.closed, env) != 0)
-        lead = () if xp is Scalars else last.shape
-        for key, before, after in form.links:
-            expected = time.previous(values[after], storage.columns[key].array[newest])
-            opens = opens | xp.differ(values[before], expected, lead)
         if present is not None:
             opens = opens & present
 
@@ -117,11 +124,34 @@ class PortableWriter:
         return row, earlier, xp.where(opens, earlier, spare) if opening else None, row
 
     def update(self, form: Form, values: list[Array], ids: Array, fault: Fault) -> None:
-        storage, xp = self.storage, self.device.xp
-        refused = None
+        problems: list[Array] = []
         if self.device.remote:
-            (*values, ids), refused = self._ingest(form, [*values, ids], fault)
-        ids = ids.reshape(-1)
+            (*values, ids), problems = self._ingest(form, [*values, ids])
+        slots = self._claim(ids.reshape(-1), _refuse(problems, fault) if problems else None)
+        for put, value in zip(form.puts, values, strict=True):
+            column = self.storage.columns[put.key]
+            rows = value.reshape(len(slots), *column.field.packed)
+            self.device.xp.put_rows(column.array, slots, rows)
+
+    def reweigh(self, ids: Array, given: Array, fault: Fault) -> None:
+        storage, xp, refused = self.storage, self.device.xp, None
+        priorities = storage.prioritize()
+        if self.device.remote:
+            ids, given = self.device.upload([ids, given], [torch.int64, torch.float64])
+            given = given.to(torch.float64)
+            good = (given >= 0) & (given <= priorities.state[CEILING])
+            refused = _refuse([(~good & (ids >= 0)).any()], fault)
+        slots = self._claim(ids, refused)
+        masses = given ** priorities.state[ALPHA] * SCALE
+        masses = xp.where((slots != storage.spare) & (given > 0), masses, 0.0)
+        xp.put(priorities.masses, slots, masses)
+        priorities.state[TOP] = xp.maximum(masses.max(), priorities.state[TOP])
+        for tree in storage.trees.values():
+            tree.resum(slots)
+
+    def _claim(self, ids: Array, refused: Array | None) -> Array:
+        """The slot of each id, or the spare one if its row is not live or a later id repeats it."""
+        storage, xp = self.storage, self.device.xp
         env, pos = ids % storage.num_envs, ids // storage.num_envs
         live = (pos >= storage.tail[env]) & (pos < storage.head[env])
         if refused is not None:
@@ -132,18 +162,14 @@ class PortableWriter:
         xp.put_max(storage.claims, slots, turn)
         winners = xp.where(storage.claims[slots] == turn, slots, storage.spare)
         xp.put(storage.claims, slots, 0)
-        for put, value in zip(form.puts, values, strict=True):
-            column = storage.columns[put.key]
-            xp.put_rows(column.array, winners, value.reshape(len(ids), *column.field.shape))
+        return winners
 
-    def _ingest(
-        self, form: Form, values: list[Array], fault: Fault
-    ) -> tuple[list[Array], Array | None]:
-        """All values as stored bits on the device, and whether a bad one refuses the write.
+    def _ingest(self, form: Form, values: list[Array]) -> tuple[list[Array], list[Array]]:
+        """All values as stored bits on the device, and for each that may be bad, whether it is.
 
         An update's ids follow its values.
         """
-        xp, inputs = self.device.xp, form.inputs
+        inputs = form.inputs
         judged = [isinstance(value, torch.Tensor) for value in values]
         values = list(self.device.upload(values, form.types))
         keep = values[-1] >= 0 if len(values) > len(inputs) else None
@@ -159,24 +185,21 @@ class PortableWriter:
                     )
                     value, bad = value != 0, not_binary(value)
             elif spec.codec and judged[i]:
-                if value.is_floating_point():
-                    value = value.to(torch.float32)
-                    bad = spec.codec.outside(value)
-                value = spec.codec.encode(xp, value)
+                value, bad = spec.codec.pack(value)
             else:
                 value = dtypes.convert(value, spec.stored)
             values[i] = value
             if bad is not None:
-                if keep is not None:
-                    bad = bad & keep.reshape(keep.shape + (1,) * (bad.ndim - keep.ndim))
-                problems.append(bad.any())
+                problems.append((bad if keep is None else bad & against(keep, bad)).any())
         if form.episode:
             problems += [values[i][inner].any() for i, inner in inner_ends(form) if judged[i]]
-        if not problems:
-            return values, None
-        refused = torch.stack(problems).any()
-        fault.report(refused)
-        return values, refused
+        return values, problems
+
+
+def _refuse(problems: list[Array], fault: Fault) -> Array:
+    refused = torch.stack(problems).any()
+    fault.report(refused)
+    return refused
 
 
 def _same(x: Array) -> Array:

@@ -6,12 +6,14 @@ import torch
 import triton
 import triton.language as tl
 
+from ...anchors import Anchors
 from ...arrays import Array
 from ...device import Device, Fault
 from ...forms import Form
 from ...recipes import Recipe
 from ...storage import Storage
 from ..interface import Faults, Sampler
+from .forest import Forest, Tree
 from .launch import Launch
 from .sample import TritonSampler
 from .write import TritonWriter
@@ -38,6 +40,7 @@ class TritonBackend:
     def __init__(self, storage: Storage) -> None:
         self.storage = storage
         self._writer = TritonWriter(storage)
+        self._forest = Forest(storage)
 
     def append(self, form: Form, values: list[Array], steps: int | None, fault: Fault) -> None:
         self._writer.write(form, values, steps, fault)
@@ -48,5 +51,11 @@ class TritonBackend:
             values = [v.reshape(math.prod(ids.shape), *v.shape[ids.ndim :]) for v in values]
         self._writer.write(form, values, None, fault)
 
+    def reweigh(self, ids: Array, priorities: Array, fault: Fault) -> None:
+        self._forest.reweigh(ids, priorities, fault)
+
+    def tree(self, anchors: Anchors) -> Tree:
+        return Tree(self._forest, anchors)
+
     def sampler(self, recipe: Recipe, batch_size: int, faults: Faults) -> Sampler:
-        return TritonSampler(self.storage, recipe, batch_size, faults)
+        return TritonSampler(self._forest, recipe, batch_size, faults)

@@ -27,13 +27,28 @@ def claim(
     rows = lanes * steps
     row = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     ids = tl.load(locate(io, strides, IDS, row // steps, row % steps), row < rows, -1)
-    env, pos = tl.maximum(ids, 0) % num_envs, ids // num_envs
-    live = (ids >= 0) & (tl.load(verdict) == 0)
+    slot, won = contend(ring, claims, ids, row, tl.load(verdict) == 0, SETTLE)
+    if SETTLE:
+        tl.store(io[0] + rows + row, tl.where(won, slot, NOWHERE), row < rows)
+
+
+@triton.jit
+def contend(
+    ring: tl.tuple,
+    claims: tl.tensor,
+    ids: tl.tensor,
+    row: tl.tensor,
+    allowed: tl.tensor,
+    SETTLE: tl.constexpr,
+) -> tl.tuple:
+    """Each id's slot, and with SETTLE whether it is the last to name a live row."""
+    env, pos = tl.maximum(ids, 0) % ring[3], ids // ring[3]
+    live = (ids >= 0) & allowed
     live &= (pos >= tl.load(cursor(ring, TAIL, env))) & (pos < tl.load(cursor(ring, HEAD, env)))
-    slot = tl.where(live, slot_of(ring, env, pos), num_envs * size)
+    slot = tl.where(live, slot_of(ring, env, pos), ring[3] * ring[4])
     turn = (row + 1).to(tl.int32)
     if SETTLE:
-        won = tl.atomic_cas(claims + slot, turn, turn * 0, sem="relaxed") == turn
-        tl.store(io[0] + rows + row, tl.where(won, slot, NOWHERE), row < rows)
+        live = tl.atomic_cas(claims + slot, turn, turn * 0, sem="relaxed") == turn
     else:
         tl.atomic_max(claims + slot, turn, live, sem="relaxed")
+    return slot, live

@@ -4,7 +4,8 @@ import triton
 import triton.language as tl
 
 from .ring import FAILED, NOWHERE
-from .values import convert, nan, part, tile_count, tile_of
+from .scratch import COUNTER, SEED
+from .values import convert, nan, part, place, spread, tile_count, tile_of
 from .words import noise
 
 
@@ -21,7 +22,7 @@ def gather(
     """`io` is the scratch, with each view's slots from `views` on, then an output per load."""
     program = tl.program_id(0).to(tl.int64)
     if program == 0:
-        tl.store(state + 1, tl.load(io[0]))
+        tl.store(state + 1, tl.load(io[0] + COUNTER))
     for i in tl.static_range(len(LOADS)):
         rows = count * (length - LOADS[i].plane.cut) * LOADS[i].plane.depth
         tiles = tile_count(rows, part(LOADS[i].tile))
@@ -45,10 +46,36 @@ def _load(
     row, column = tile_of(program, part(LOAD.tile))
     slot = tl.load(scratch + slots + row, row < rows, NOWHERE)
     inside = column < LOAD.tile.width
-    x = tl.load(stored + slot * LOAD.tile.width + column, (slot >= 0) & inside)
+    if LOAD.channels > 0:  # The tile spans pixels. Later channels find their bytes in the cache.
+        channel = 0
+        while channel < LOAD.channels:
+            source = column * LOAD.channels + channel
+            x = _decoded(scratch, stored, out, slot, row, source, inside, NUMBER, LOAD)
+            target = (row * LOAD.channels + channel) * LOAD.tile.width + column
+            tl.store(out + target, x, (row < rows) & inside)
+            channel += 1
+    else:
+        x = _decoded(scratch, stored, out, slot, row, column, inside, NUMBER, LOAD)
+        tl.store(out + row * LOAD.tile.width + column, x, (row < rows) & inside)
+
+
+@triton.jit
+def _decoded(
+    scratch: tl.tensor,
+    stored: tl.tensor,
+    out: tl.tensor,
+    slot: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    inside: tl.tensor,
+    NUMBER: tl.constexpr,
+    LOAD: tl.constexpr,
+) -> tl.tensor:
+    x = tl.load(place(stored, slot, column, LOAD.width, LOAD.codec.classes), (slot >= 0) & inside)
+    x = spread(x, column, LOAD.codec.classes)
     if LOAD.codec.bits > 0:
         if LOAD.codec.noise:  # A level and 16 bits make an integer that float32 holds exactly.
-            bits = noise(tl.load(scratch + 1), row + (NUMBER << 40), column)
+            bits = noise(tl.load(scratch + SEED), row + (NUMBER << 40), column)
             x = (x.to(tl.uint32) << 16) | bits
             x = x.to(tl.float32) * (LOAD.codec.step / 65536) + LOAD.codec.origin
         else:
@@ -57,5 +84,4 @@ def _load(
     filler = tl.zeros(slot.shape, tl.float32)
     if out.dtype.element_ty.is_floating():
         filler = tl.where(slot == FAILED, nan(), filler)
-    x = tl.where(slot >= 0, x, convert(filler, x.dtype))
-    tl.store(out + row * LOAD.tile.width + column, x, (row < rows) & inside)
+    return tl.where(slot >= 0, x, convert(filler, x.dtype))

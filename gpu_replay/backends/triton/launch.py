@@ -10,6 +10,8 @@ from ...device import ALIGNMENT, Device
 
 WARPS = 4
 THREADS = 32 * WARPS
+MAX_PLANS = 256
+"""So many sets of launches are kept for writes of different shapes."""
 
 _OPTIONS = {
     "num_warps": WARPS,

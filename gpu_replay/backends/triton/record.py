@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from ... import forms
+from .reweigh import TOP
 from .ring import (
     BROKEN,
     CLOSED,
@@ -41,6 +42,7 @@ def record(
     lanes: tl.int64,
     steps: tl.int64,
     verdict: tl.tensor,
+    priorities: tl.tuple,
     FLAGS: tl.constexpr,
     QUEUES: tl.constexpr,
     TRANSITIONS: tl.constexpr,
@@ -52,6 +54,7 @@ def record(
 
     The scratch has a plane of `lanes * steps` numbers from `inspect`, then one that gets the slots
     of each target in `forms`. A transition takes two times: its optional first row, then its own.
+    `priorities` is empty, or the masses and their state.
     """
     ring = (books[0], books[1], books[2], num_envs, size)
     # Even per-env values fill the whole block. Given columns, Triton 3.6 picks a layout that has
@@ -109,6 +112,8 @@ def record(
         earlier = slot_of(ring, env, pos - 1)
         bits = tl.where(first, FIRST, 0) | tl.where(last, LAST, 0) | tl.where(terminal, TERMINAL, 0)
         tl.store(ring[1] + slot, bits.to(tl.uint8), kept)
+        if len(priorities) > 0:
+            tl.store(priorities[0] + slot, tl.load(priorities[1] + TOP), kept)
         tl.debug_barrier()
         ended = first & preceded
         tl.store(ring[1] + earlier, tl.load(ring[1] + earlier, ended) | LAST, ended)
@@ -163,6 +168,9 @@ def _enqueue(
 ) -> None:
     entries, through, header = queue
     push = present & ((age == tl.load(header)) | (age >= tl.load(header + 1)))
+    period = tl.load(header + 3)
+    if period > 1:
+        push &= (age + 1) % period == 0
     count = tl.load(header + PUSHED + env) + _running(push)
     start = pos - tl.minimum(age, tl.load(header + 2))
     tl.store(entries + slot_of(ring, env, count - 1), start, push & kept)

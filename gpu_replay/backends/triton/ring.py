@@ -96,11 +96,42 @@ def span_of(length: tl.tensor, DRAW: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def is_start(
+    ring: tl.tuple,
+    env: tl.tensor,
+    pos: tl.tensor,
+    bounds: tl.tuple,
+    length: tl.tensor,
+    DRAW: tl.constexpr,
+) -> tl.tensor:
+    ok = (pos >= bounds[0]) & (pos < bounds[1])
+    if DRAW.inside:
+        fits = pos + length <= tl.minimum(episode_end(ring, env, pos), bounds[1])
+        if DRAW.padded:
+            short = (pos < tl.load(cursor(ring, OPENED, env))) | is_finished(ring, env)
+            fits |= short if DRAW.given else short & is_first(ring, env, pos)
+        ok &= fits
+    return ok
+
+
+@triton.jit
 def offer(
     ring: tl.tuple, queue: tl.tuple, env: tl.tensor, length: tl.tensor, DRAW: tl.constexpr
 ) -> tl.tuple:
     """The fields of `portable.anchors.Offer`."""
-    lower, upper = limits(ring, env, length, DRAW)
+    return offer_within(ring, queue, env, limits(ring, env, length, DRAW), length, DRAW)
+
+
+@triton.jit
+def offer_within(
+    ring: tl.tuple,
+    queue: tl.tuple,
+    env: tl.tensor,
+    bounds: tl.tuple,
+    length: tl.tensor,
+    DRAW: tl.constexpr,
+) -> tl.tuple:
+    lower, upper = bounds
     fits = lower < 0
     if DRAW.queued:
         span = span_of(length, DRAW)

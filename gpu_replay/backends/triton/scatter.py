@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from .ring import NOWHERE, report
-from .values import encode, fetch, filled, part, tile_count, tile_of
+from .values import encode, fetch, filled, is_hot, part, place, tile_count, tile_of
 
 
 @triton.jit(do_not_specialize=["lanes", "steps"])
@@ -46,14 +46,19 @@ def _store(
     row, column = tile_of(program, part(STORE.tile))
     slot = tl.load(io[0] + (1 + STORE.target) * rows + row, row < rows, NOWHERE)
     mask = (slot >= 0) & (column < STORE.tile.width)
-    target = stored + slot * STORE.tile.width + column
+    CLASSES: tl.constexpr = STORE.source.codec.classes
+    target = place(stored, slot, column, STORE.tile.width, CLASSES)
     x = filled(target, STORE.blank)
     if STORE.source.index >= 0:
         lane, step = row // steps, row % steps - STORE.front
         given = mask
         if STORE.front + STORE.back > 0:
             given &= (step >= 0) & (step < steps - STORE.front - STORE.back)
-        value = fetch(io, strides, part(STORE.source), lane, step, column, given)
-        value = encode(value, x.dtype, part(STORE.source.codec))
+        value = fetch(io, strides, part(STORE.source), lane, step, column + STORE.skip, given)
+        if CLASSES > 0:  # Of each vector only the 1 stores, or the first element if it is lacking.
+            mask &= tl.where(given, is_hot(value), column % CLASSES == 0)
+            value = (column % CLASSES + 1).to(x.dtype) + x
+        else:
+            value = encode(value, x.dtype, part(STORE.source.codec))
         x = tl.where(given, value, x) if STORE.front + STORE.back > 0 else value
     tl.store(target, x, mask)

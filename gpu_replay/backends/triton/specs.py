@@ -3,14 +3,19 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
-from ...codecs import Quantize
+from ...anchors import EPOCHS, ONLINE, ORDERED, PRIORITIZED, RECENT, Anchors
+from ...codecs import Narrow, OneHot, Quantize
 from ...device import ALIGNMENT
 from ...reads import View
+from ...recipes import Fetch
 from ...schema import Field
 from .launch import THREADS
+
+MAX_GROUPS = 32
 
 
 def power_of_two(n: int) -> int:
@@ -49,7 +54,7 @@ class Tile:
 
 @dataclass(frozen=True)
 class Codec:
-    """A `Quantize` as plain numbers. `bits` is 0 for a field without one."""
+    """A field's codec as plain numbers. Those of the other codecs are 0."""
 
     bits: int = 0
     noise: bool = False
@@ -59,13 +64,20 @@ class Codec:
     bias: float = 0.0
     low: float = 0.0
     high: float = 0.0
+    limit: float = 0.0
+    """Of a `Narrow`."""
+    classes: int = 0
+    """Of a `OneHot`."""
 
     @classmethod
-    def of(cls, codec: Quantize | None) -> "Codec":
-        if codec is None:
-            return cls()
-        numbers = (codec.step, codec.origin, codec.gain, codec.bias, *codec.bounds)
-        return cls(codec.bits, bool(codec.noise), *numbers)
+    def of(cls, field: Field | None) -> "Codec":
+        codec = field and field.codec
+        if isinstance(codec, Quantize):
+            numbers = (codec.step, codec.origin, codec.gain, codec.bias, *codec.bounds)
+            return cls(codec.bits, codec.noise, *numbers)
+        if isinstance(codec, Narrow):
+            return cls(limit=codec.limit)
+        return cls(classes=field.shape[-1]) if field and isinstance(codec, OneHot) else cls()
 
 
 @dataclass(frozen=True)
@@ -80,7 +92,7 @@ class Source:
     """What is still to be applied to it."""
 
     @classmethod
-    def of(cls, index: int, tensor: torch.Tensor, rank: int, codec: Quantize | None) -> "Source":
+    def of(cls, index: int, tensor: torch.Tensor, rank: int, codec: Codec) -> "Source":
         """`rank` counts the leading dimensions, whose strides are run-time arguments."""
         dims: list[tuple[int, int, int]] = []
         inner = 1
@@ -93,7 +105,7 @@ class Source:
                 dims.append((inner, size, stride))
             inner *= size
         dense = dims in ([], [(1, inner, 1)])
-        return cls(index, () if dense else tuple(dims), dense, Codec.of(codec))
+        return cls(index, () if dense else tuple(dims), dense, codec)
 
 
 @dataclass(frozen=True)
@@ -110,7 +122,7 @@ class Flags:
 
 @dataclass(frozen=True)
 class Check:
-    """A source whose values the device must judge: against its codec's range, or else as a flag."""
+    """A source whose values the device must judge: by its codec, or else as a flag."""
 
     source: Source
     tile: Tile
@@ -118,16 +130,23 @@ class Check:
     """Steps fewer than the write has."""
     only_at: int
     """A flag of a whole episode may be true only in its first (0) or its last (1) row; else -1."""
+    vectors: int = 1
+    """A row has so many one-hot vectors, and each is a row of the tile."""
+    slack: float = 0.0
 
 
 @dataclass(frozen=True)
 class Pair:
-    """An observation of a transition."""
+    """A `forms.Link`."""
 
     before: Source
     after: Source
     width: int
+    """Of one frame."""
     columns: int
+    classes: int
+    frames: int
+    edge: bool
 
 
 @dataclass(frozen=True)
@@ -140,6 +159,8 @@ class Store:
     front: int
     back: int
     blank: int
+    skip: int
+    """The elements of the source before its newest frame."""
 
 
 @dataclass(frozen=True)
@@ -156,6 +177,7 @@ class Plane:
     depth: int
     edge: bool
     clamp: bool
+    origin: int
     depths: int
     cuts: int
 
@@ -164,7 +186,7 @@ class Plane:
         planes, depths, cuts = [], 0, 0
         for view in views:
             cut, rest = view.front + view.back, (view.earliest, view.depth, view.edge, view.clamp)
-            planes.append(cls(view.front, cut, *rest, depths, cuts))
+            planes.append(cls(view.front, cut, *rest, view.origin, depths, cuts))
             depths, cuts = depths + view.depth, cuts + cut * view.depth
         return tuple(planes)
 
@@ -179,16 +201,22 @@ class Load:
     plane: Plane
     tile: Tile
     codec: Codec
+    width: int
+    channels: int
 
     @classmethod
-    def of(cls, plane: Plane, field: Field, dtype: torch.dtype) -> "Load":
-        sizes = sorted((field.stored.itemsize, dtype.itemsize))
-        return cls(plane, Tile.of(field.width, sizes[0], sizes[1]), Codec.of(field.codec))
+    def of(cls, plane: Plane, fetch: Fetch) -> "Load":
+        field, channels = fetch.column.field, fetch.channels
+        codec, sizes = Codec.of(field), sorted((field.stored.itemsize, fetch.dtype.itemsize))
+        if channels or codec.classes:  # Only the stores can be vectors.
+            sizes[0] = fetch.dtype.itemsize
+        tile = Tile.of(field.width // max(channels, 1), sizes[0], sizes[1])
+        return cls(plane, tile, codec, field.width, channels)
 
 
 @dataclass(frozen=True)
 class Draw:
-    """`selectors.Anchors` without its length, and how the envs are searched."""
+    """`Anchors` without its length, and how the envs are searched."""
 
     inside: bool
     padded: bool
@@ -198,8 +226,24 @@ class Draw:
     whole: bool
     given: bool
     queued: bool
+    weighted: bool
+    recent: bool
+    online: bool
+    ordered: bool
+    epochs: bool
     replace: bool
     groups: int
     """The envs fall into so many groups, a power of two, which a draw compares all at once."""
     tallied: bool
     """Groups have more than one env, so `tally` has run first."""
+
+    @classmethod
+    def of(cls, anchors: Anchors, num_envs: int, replace: bool = True) -> "Draw":
+        searched = not anchors.given and anchors.by != PRIORITIZED
+        groups = min(power_of_two(num_envs), MAX_GROUPS) if searched else 1
+        tallied = searched and num_envs > groups
+        by = [anchors.by == name for name in (PRIORITIZED, RECENT, ONLINE, ORDERED, EPOCHS)]
+        shape = (anchors.inside, anchors.padded, anchors.behind, anchors.ahead, anchors.per_episode)
+        source = (anchors.whole, anchors.given, anchors.rule is not None)
+        options: tuple[Any, ...] = (*shape, *source, *by, replace, groups, tallied)
+        return cls(*options)

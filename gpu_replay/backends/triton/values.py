@@ -107,6 +107,35 @@ def encode(x: tl.tensor, DTYPE: tl.constexpr, CODEC: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def is_hot(x: tl.tensor) -> tl.tensor:
+    return convert(x, tl.float32) != 0
+
+
+@triton.jit
+def place(
+    stored: tl.tensor,
+    slot: tl.tensor,
+    column: tl.tensor,
+    WIDTH: tl.constexpr,
+    CLASSES: tl.constexpr,
+) -> tl.tensor:
+    """Where an element is stored. Those of a one-hot vector share their index."""
+    if CLASSES > 0:
+        pointers = stored + slot * (WIDTH // CLASSES) + column // CLASSES
+    else:
+        pointers = stored + slot * WIDTH + column
+    return pointers
+
+
+@triton.jit
+def spread(x: tl.tensor, column: tl.tensor, CLASSES: tl.constexpr) -> tl.tensor:
+    """What was loaded from `place`, with a one-hot index as its element of the vector."""
+    if CLASSES > 0:
+        x = (x == column % CLASSES + 1).to(tl.int8)
+    return x
+
+
+@triton.jit
 def bits_of(x: tl.tensor) -> tl.tensor:
     if x.dtype == tl.float64:
         x = x.to(tl.int64, bitcast=True)

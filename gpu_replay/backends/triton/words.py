@@ -26,15 +26,21 @@ def word(state: tl.tensor, offset: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def shuffled(state: tl.tensor, index: tl.tensor, total: tl.tensor) -> tl.tensor:
+def unit(word: tl.tensor) -> tl.tensor:
+    """A word as a float64 below 1."""
+    return (word >> 11).to(tl.float64) / (1 << 52)
+
+
+@triton.jit
+def shuffled(x: tl.tensor, total: tl.tensor, seeds: tl.tensor) -> tl.tensor:
     """`portable.words.shuffled`."""
-    x = index % total
-    turn = 0
+    turn = tl.zeros((), tl.int64)
     while turn < ROUNDS:
-        key = word(state, turn)
-        partner = key % total - x
+        offset = hashed(seeds, turn + ROUNDS)
+        partner = (offset & POSITIVE) % total - x
         partner += tl.where(partner < 0, total, 0)
-        x = tl.where(hashed(key, tl.maximum(x, partner)) < 0, partner, x)
+        coin = tl.maximum(x, partner).to(tl.uint64) * hashed(seeds, turn).to(tl.uint64)
+        x = tl.where((coin + offset.to(tl.uint64)).to(tl.int64) < 0, partner, x)
         turn += 1
     return x
 

@@ -1,23 +1,25 @@
 """The launches of a write: `inspect` if needed, then `record` or `claim`, then `scatter`."""
 
+import math
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from ...arrays import Array
+from ...codecs import OneHot
 from ...device import Fault
 from ...forms import Form
 from ...schema import Field
 from ...storage import Storage
 from .claim import claim
 from .inspect import inspect
-from .launch import THREADS, Launch
+from .launch import MAX_PLANS, THREADS, Launch
 from .record import record
 from .ring import ring_arguments
 from .scatter import scatter
 from .specs import Check, Codec, Flags, Pair, Source, Store, Tile, blocks
 
-MAX_PLANS = 256
 _NO_SOURCE = Source(-1, (), True, Codec())
 
 
@@ -36,7 +38,7 @@ class TritonWriter:
             (value is tensor, tensor.dtype, tensor.stride())
             for value, tensor in zip(values, tensors)  # noqa: B905
         ]
-        key = (form, steps, tensors[-1].shape, len(storage.queues), *layout)
+        key = (form, steps, tensors[-1].shape, len(storage.queues), storage.priorities, *layout)
         plan = self._plans.get(key)
         if plan is None:
             if len(self._plans) >= MAX_PLANS:
@@ -71,6 +73,7 @@ class _Plan:
     ) -> None:
         device, ring = storage.device, ring_arguments(storage)
         self._storage, self._form, self._tensors, self._raw = storage, form, tensors, raw
+        self._links = form.links or form.stacks
         updating = len(tensors) > len(form.inputs)
         timed = steps is not None
         if updating:
@@ -83,7 +86,7 @@ class _Plan:
         for i, tensor in enumerate(tensors):
             field = form.inputs[i] if i < len(form.inputs) else None
             rank = tensor.ndim - (len(field.shape) if isinstance(field, Field) else 0)
-            codec = field.codec if isinstance(field, Field) and raw[i] else None
+            codec = Codec.of(field if isinstance(field, Field) and raw[i] else None)
             self._sources.append(Source.of(1 + i, tensor, rank, codec))
             lead = tensor.stride()[:rank]
             lane, step = (0, 0, *lead)[-2:] if timed and i != form.mask else (*lead, 0, 0)[:2]
@@ -100,14 +103,14 @@ class _Plan:
         common = (tuple(strides), *ring, lanes, steps)
 
         planes = 5 if form.links else 2
-        self.scratch = torch.empty((), dtype=torch.int64, device=device.torch).expand(planes * rows)
+        self.scratch = device.template((planes * rows,), torch.int64)
         self.before, self.record = [], None
         checks, (pairs, pair_rows) = self._checks(), self._pairs()
         if checks or pairs:
-            programs = sum(check.tile.programs(rows) for check in checks)
+            programs = sum(check.tile.programs(rows * check.vectors) for check in checks)
             programs += blocks(rows, pair_rows) if pairs else 0
-            columns = tuple(storage.columns[link.key].tensor for link in form.links)
-            rest = (columns, verdict, flags, checks, pairs, pair_rows)
+            columns = tuple(storage.columns[link.key].tensor for link in self._links)
+            rest = (columns, verdict, flags, checks, pairs, pair_rows, form.episode)
             self.before.append(Launch(device, inspect, programs, *common, *rest))
         if updating:
             for settle in (False, True):
@@ -117,7 +120,9 @@ class _Plan:
             times = steps * (2 if form.links else 1)
             times = times if times <= 2 else 16 if times <= 32 else THREADS
             shape = (bool(form.links), form.episode, THREADS // times, times)
-            books = (verdict, flags, len(storage.queues), *shape)
+            priorities = storage.priorities
+            masses = (priorities.masses_tensor, priorities.state_tensor) if priorities else ()
+            books = (verdict, masses, flags, len(storage.queues), *shape)
             self.record = Launch(device, record, blocks(lanes, THREADS // times), *common, *books)
         stores = self._stores()
         columns = tuple(storage.columns[put.key].tensor for put in form.puts)
@@ -126,10 +131,10 @@ class _Plan:
         self.scatter = Launch(device, scatter, programs, *last)
         del self._tensors
 
-    def _tile(self, field: Field, *inputs: int) -> Tile:
+    def _tile(self, field: Field, width: int, *inputs: int) -> Tile:
         sizes = [field.stored.itemsize, *(self._tensors[i].element_size() for i in inputs)]
         dense = all(self._sources[i].dense for i in inputs)
-        return Tile.of(field.width, min(sizes), max(sizes), dense)
+        return Tile.of(width, min(sizes), max(sizes), dense)
 
     def _checks(self) -> tuple[Check, ...]:
         form, checks = self._form, []
@@ -137,8 +142,13 @@ class _Plan:
         for i, spec in enumerate(form.inputs):
             dtype, source = self._tensors[i].dtype, self._sources[i]
             if isinstance(spec, Field):
-                if source.codec.bits and dtype.is_floating_point:
-                    checks.append(Check(source, self._tile(spec, i), lacks.get(i, 0), -1))
+                codec, width = source.codec, math.prod(spec.shape)
+                if codec.classes:
+                    tile = replace(self._tile(spec, codec.classes, i), across=1)
+                    each = (width // codec.classes, OneHot.slack(dtype))
+                    checks.append(Check(source, tile, lacks.get(i, 0), -1, *each))
+                elif codec.limit or (codec.bits and dtype.is_floating_point):
+                    checks.append(Check(source, self._tile(spec, width, i), lacks.get(i, 0), -1))
             elif self._raw[i]:
                 only_at = {form.first: 0, form.last: 1}.get(i, -1) if form.episode else -1
                 if dtype != torch.bool or only_at >= 0:
@@ -147,20 +157,23 @@ class _Plan:
 
     def _pairs(self) -> tuple[tuple[Pair, ...], int]:
         """The observations to compare, and the rows per program that suit the widest."""
-        links = self._form.links
-        tiles = [self._tile(self._storage.columns[key].field, *sides) for key, *sides in links]
-        rows = min((tile.rows for tile in tiles), default=1)
-        pairs = [
-            Pair(self._sources[before], self._sources[after], tile.width, tile.columns)
-            for (_, before, after), tile in zip(links, tiles, strict=True)
-        ]
-        return tuple(pairs), rows
+        pairs, rows = [], []
+        for key, before, after in self._links:
+            field = self._storage.columns[key].field
+            tile, stack = self._tile(field, field.width, before, after), field.stack
+            sides = (self._sources[before], self._sources[after])
+            frames = (stack.frames, stack.pad == "edge") if stack else (1, True)
+            pairs.append(Pair(*sides, tile.width, tile.columns, Codec.of(field).classes, *frames))
+            rows.append(tile.rows)
+        return tuple(pairs), min(rows, default=1)
 
     def _stores(self) -> tuple[Store, ...]:
         stores = []
         for key, i, target, front, back in self._form.puts:
             field = self._storage.columns[key].field
             source = _NO_SOURCE if i is None else self._sources[i]
-            tile = self._tile(field) if i is None else self._tile(field, i)
-            stores.append(Store(source, tile, target, front, back, field.blank))
+            width = field.width if source.codec.classes else math.prod(field.packed)
+            tile = self._tile(field, width) if i is None else self._tile(field, width, i)
+            skip = (field.stack.frames - 1) * width if field.stack else 0
+            stores.append(Store(source, tile, target, front, back, field.blank, skip))
         return tuple(stores)
