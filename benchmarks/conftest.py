@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from .contenders import CONTENDERS, Unfit
+from .features import FEATURES
 from .workloads import WORKLOADS
 
 
@@ -32,10 +33,14 @@ def enter(device):
     entered = []
 
     def enter(name, workload, capacity=None):
-        for module in CONTENDERS[name].needs:
+        feature = FEATURES.get(workload)
+        make = (feature.CONTENDERS if feature else CONTENDERS)[name]
+        for module in make.needs:
             pytest.importorskip(module)
         try:
-            entered.append(CONTENDERS[name](WORKLOADS[workload], device, capacity))
+            entered.append(
+                make(feature.WORKLOAD if feature else WORKLOADS[workload], device, capacity)
+            )
         except Unfit as reason:
             pytest.skip(str(reason))
         return entered[-1]

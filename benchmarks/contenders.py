@@ -20,6 +20,26 @@ class Unfit(Exception):
     """The contender cannot run this workload."""
 
 
+def on_host(array) -> np.ndarray:
+    return np.asarray(array.cpu() if torch.is_tensor(array) else array)
+
+
+def check_windows(contender, batch):
+    """The batch is of the kind that the workload asks for."""
+    workload = contender.workload
+    obs, action = map(on_host, contender.windows(batch))
+    assert obs.shape == (workload.batch, workload.length or 2, *workload.obs)
+    assert obs.dtype == np.float32
+    if workload.codec:
+        assert np.allclose([obs.min(), obs.max()], [-0.5, 0.5], atol=1e-3)
+    row, env = action[..., 0], action[..., 1]
+    assert (env == env[:, :1]).all()
+    # TorchRL repeats a row where a window would cross the write position.
+    assert (np.diff(row) == 1).all(1).mean() > 0.8
+    if workload.length and contender.keeps_to_episodes and not workload.cross_episodes:
+        assert not workload.is_last(env, row)[:, :-1].any()
+
+
 class Contender:
     needs: tuple[str, ...] = ()
     """Modules to import."""
@@ -95,7 +115,10 @@ class Ours(Contender):
     keeps_to_episodes = True
 
     def create(self):
-        self.buffer = self.workload.buffer(self.device, self.size * self.workload.envs, seed=0)
+        self.buffer = self.make()
+
+    def make(self):
+        return self.workload.buffer(self.device, self.size * self.workload.envs, seed=0)
 
     def place(self, array):
         return super().place(array) if self.device == "cuda" else array
@@ -112,8 +135,8 @@ class Ours(Contender):
     def add(self, step):
         self.buffer.add(step)
 
-    def sample(self):
-        return self.workload.sample(self.buffer)
+    def sample(self, out=None):
+        return self.workload.sample(self.buffer, out)
 
     def windows(self, batch):
         if self.workload.length:
@@ -151,7 +174,7 @@ class OursGraph(Ours):
         self.batch, self.graph = self.sample(), torch.cuda.CUDAGraph()
         with torch.cuda.graph(self.graph):
             self.add(step)
-            self.workload.sample(self.buffer, out=self.batch)
+            self.sample(self.batch)
         return self.batch
 
 
@@ -243,14 +266,17 @@ class Cpprb(Contender):
     keeps_to_episodes = True
 
     def create(self):
-        import cpprb
-
         workload = self.workload
         if workload.length or self.device != "cpu":
             raise Unfit("cpprb has no windows and no GPU storage")
         fields = {key: {"shape": workload.obs} for key in ("obs", "next_obs")}
         fields |= {"action": {"shape": workload.action}, "reward": {}, "is_last": {"dtype": bool}}
-        self.buffer = cpprb.ReplayBuffer(self.size * workload.envs, fields)
+        self.buffer = self.make(fields)
+
+    def make(self, fields):
+        import cpprb
+
+        return cpprb.ReplayBuffer(self.size * self.workload.envs, fields)
 
     def place(self, array):
         return array
@@ -272,9 +298,14 @@ class Flashbax(Contender):
     """The trajectory buffer, with `add` and `sample` jitted and the state donated."""
 
     needs = ("jax", "flashbax")
+    length = 2
+
+    def make(self, **options):
+        import flashbax
+
+        return flashbax.make_trajectory_buffer(**options)
 
     def create(self):
-        import flashbax
         import jax
 
         workload, self.jax = self.workload, jax
@@ -282,8 +313,8 @@ class Flashbax(Contender):
             self.home = jax.devices(self.device)[0]
         except RuntimeError as error:
             raise Unfit(f"JAX has no {self.device} support here") from error
-        length = workload.length or 2
-        self.buffer = flashbax.make_trajectory_buffer(
+        length = workload.length or self.length
+        self.buffer = self.make(
             add_batch_size=workload.envs,
             sample_batch_size=workload.batch,
             sample_sequence_length=length,

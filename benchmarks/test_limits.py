@@ -56,6 +56,20 @@ def test_pixel_bandwidth(name, device, enter, benchmark, measure):
     note(benchmark, name, pixels.numel() + pixels.nbytes, seconds)
 
 
+@pytest.mark.benchmark(group="bandwidth")
+def test_host_gather(device, enter, benchmark, measure):
+    """Frames that cross the bus in a sample, beside one copy from pinned memory."""
+    ours = enter("gpu_replay", "dreamer-host", 100_000)
+    out, source = ours.sample(), torch.ones(2**26, dtype=torch.uint8, pin_memory=True)
+    copy = torch.zeros_like(source, device=device)
+    plain = measure(lambda: copy.copy_(source, non_blocking=True), ours.wait, aside=True)
+    seconds = measure(repeated(lambda: ours.sample(out), device), ours.wait) / REPEATS
+    assert copy.all()
+    rates = {"gathered": out["obs"].numel() / seconds, "plainly copied": source.nbytes / plain}
+    figures = {f"GB/s {name}": rate / 1e9 for name, rate in rates.items()}
+    benchmark.extra_info.update(row="from host memory", figures=figures)
+
+
 @pytest.mark.parametrize("reuse", [True, False], ids=["out=", "fresh"])
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_host_time(name, reuse, device, enter, benchmark, measure):

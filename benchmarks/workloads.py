@@ -23,6 +23,7 @@ class Workload:
     time_major: bool = False
     codec: Quantize | None = None
     gpu_rows: int | None = None
+    n_step: int = 1
 
     def capacity(self, device: str) -> int:
         rows = self.gpu_rows if device == "cuda" and self.gpu_rows else self.rows
@@ -40,7 +41,7 @@ class Workload:
         """Column 0 of `action` is the row's number in its env and column 1 the env's, so that a
         batch can be checked. Envs end their episodes at different times.
         """
-        rng, lead = np.random.default_rng(start), (self.envs, count)
+        rng, lead = np.random.default_rng(abs(start)), (self.envs, count)
         env, row = np.indices(lead)
         row += start
         action = rng.random((*lead, self.action), np.float32)

@@ -138,9 +138,9 @@ def dump_codec(codec: Any) -> tuple[Any, ...]:
 
 def load_codec(dumped: tuple[Any, ...]) -> Encoding:
     codec = _CODECS[dumped[0]]
-    options = {}
+    options: dict[str, Any] = {}
     for option, value in zip(options_of(codec), dumped[1:], strict=True):
         if option.type is torch.dtype:
             value = getattr(torch, value)
         options[option.name] = load_codec(value) if isinstance(value, tuple) else value
-    return codec(**options)  # type: ignore[no-any-return]
+    return codec(**options)

@@ -198,7 +198,7 @@ class Field:
         if codec and not isinstance(codec, Quantize):
             return self._pack(codec, array, keep)
         array = _on_host(array, self.stored)
-        if codec:
+        if isinstance(codec, Quantize):
             return self._quantize(codec, array, keep)
         if given != self.stored and self.stored in (torch.float16, torch.bfloat16):
             wide = torch.from_numpy(array.astype(np.float32, order="C"))
@@ -228,7 +228,7 @@ class Field:
 
     def _pack(self, codec: Codec, array: Array, keep: Array | None) -> Array:
         if isinstance(array, np.ndarray):  # torch takes no read-only or reversed array.
-            array = torch.from_numpy(np.require(array, requirements="CW"))
+            array = torch.from_numpy(np.require(array, requirements=["C", "W"]))
         bits, bad = codec.pack(array.cpu())
         if bad is not None and (wrong := _kept(bad.numpy(), keep)).any():
             what = "vectors" if isinstance(codec, OneHot) else "values"

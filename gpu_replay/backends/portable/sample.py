@@ -138,8 +138,8 @@ class PortableSampler:
         if view.front or view.back:
             time = slice(view.front, self.recipe.length - view.back)
             part = (time,) if self.recipe.time_major else (slice(None), time)
-            pos, *rest = (None if x is None else x[part] for x in (pos, *window[:3]))
-            window = Rows(*rest)
+            keep, failed = (None if x is None else x[part] for x in window[1:3])
+            pos, window = pos[part], Rows(window.slots[part], keep, failed)
         return self._moved(view, env, pos, window) if view.shift or view.stack else window
 
     def _moved(self, view: View, env: Array, pos: Array, rows: Rows) -> Rows:
@@ -172,7 +172,8 @@ class PortableSampler:
     ) -> tuple[list[Array], list[Rows]]:
         xp, storage, recipe = self.xp, self.storage, self.recipe
         env, pos, ok, failed, weight = drawn
-        steps, discount, sums = 1, float(np.float32(gamma)), []
+        steps, discount = 1, float(np.float32(gamma))
+        sums: list[Array] = []
         if recipe.n_step > 1:
             steps = xp.minimum(episode_end(xp, storage, env, pos) - 1 - pos, recipe.n_step)
             discount, sums = self._returns(env, pos, steps, np.float32(gamma))

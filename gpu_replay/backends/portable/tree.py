@@ -137,9 +137,11 @@ class Tree(Index):
 
 def locate(storage: Storage, slot: Array) -> tuple[Array, Array]:
     """The env and the position of the live row in each slot."""
-    env = 0 if storage.num_envs == 1 and not storage.device.remote else slot // storage.size
-    if storage.device.remote:
-        env = env.clamp(max=storage.num_envs - 1)
+    env: Array = 0
+    if storage.device.remote:  # An empty tree may lead past the last env.
+        env = (slot // storage.size).clamp(max=storage.num_envs - 1)
+    elif storage.num_envs > 1:
+        env = slot // storage.size
     tail = storage.tail[env]
     return env, tail + modulo(slot - tail, storage.size)
 

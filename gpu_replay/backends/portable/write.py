@@ -44,10 +44,9 @@ class PortableWriter:
             values = [value[None] for value in values]
 
         flag: Any = bool if xp is Scalars else _same
-        first, last, terminal, present = [
-            None if i is None else flag(values[i])
-            for i in (form.first, form.last, form.terminal, form.mask)
-        ]
+        named = (form.first, form.last, form.terminal, form.mask)
+        flags: list[Any] = [None if i is None else flag(values[i]) for i in named]
+        first, last, terminal, present = flags
         if steps is not None:
             env = env[:, None]
             everywhere = xp.full((len(env), steps), True, "bool")
