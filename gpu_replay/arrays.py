@@ -5,7 +5,7 @@ Code written against one of these namespaces, by convention `xp`, runs unchanged
 """
 
 import operator
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -28,9 +28,14 @@ def modulo(x: Array, n: Array) -> Array:
 
 def against(mask: Array, values: Array) -> Array:
     """`mask`, shaped to select whole rows of `values`."""
-    if type(mask) is bool:
+    if type(mask) is bool or mask.ndim == values.ndim:
         return mask
     return mask.reshape((*mask.shape, *(1,) * (values.ndim - mask.ndim)))
+
+
+@cache
+def _triangle(size: int) -> np.ndarray:
+    return np.triu(np.ones((size, size)))
 
 
 def _has_words(rows: np.ndarray) -> bool:
@@ -76,6 +81,9 @@ class Numpy:
     put = staticmethod(np.ndarray.__setitem__)
     put_max = staticmethod(np.maximum.at)
     expm1 = np.expm1
+    larger = max
+    """Of two single numbers."""
+    clear = operator.methodcaller("fill", 0)
     log1p = np.log1p
 
     @staticmethod
@@ -84,12 +92,17 @@ class Numpy:
 
     @staticmethod
     def row_sums(matrix: Array) -> Array:
-        return np.einsum("ij->i", matrix)
+        """As a product, which on short rows takes a fraction of the time of `sum`."""
+        return matrix.dot(_triangle(matrix.shape[1])[0])
 
     @staticmethod
-    def running(masses: Array) -> Array:
-        """Running sums that never fall, and rise only where the mass is above 0."""
-        return np.add.accumulate(masses, -1)
+    def running_sums(matrix: Array) -> Array:
+        return matrix.dot(_triangle(matrix.shape[1]))
+
+    @staticmethod
+    def rising(masses: Array) -> Array:
+        """Running sums of a vector that never fall, and rise only where the mass is above 0."""
+        return np.add.accumulate(masses)
 
     @staticmethod
     def first(hits: Array) -> Array:
@@ -97,10 +110,24 @@ class Numpy:
         return hits.argmax(1)
 
     @staticmethod
+    def least(x: Array) -> Array:
+        return x.item(x.argmin())
+
+    @staticmethod
+    def most(x: Array) -> Array:
+        return x.item(x.argmax())
+
+    @staticmethod
     @lru_cache(256)
     def number(n: int) -> Array:
         """`n` as an operand. To convert a Python int takes as long as a small operation."""
         return np.array(n, np.int64)
+
+    @staticmethod
+    @lru_cache(256)
+    def steps(start: int, stop: int) -> Array:
+        """`range(start, stop)` as a column, which must not be changed."""
+        return np.arange(start, stop)[:, None]
 
     @staticmethod
     def put_rows(target: Array, index: Array, rows: Array) -> None:
@@ -159,6 +186,8 @@ class Torch:
     broadcast_to = staticmethod(torch.broadcast_to)
     take = rows = staticmethod(torch.Tensor.__getitem__)
     expm1 = staticmethod(torch.expm1)
+    larger = staticmethod(torch.maximum)
+    clear = staticmethod(torch.Tensor.zero_)
     log1p = staticmethod(torch.log1p)
 
     def __init__(self, device: torch.device) -> None:
@@ -166,6 +195,9 @@ class Torch:
 
     def arange(self, count: int) -> Array:
         return torch.arange(count, device=self.device)
+
+    def steps(self, start: int, stop: int) -> Array:
+        return torch.arange(start, stop, device=self.device)[:, None]
 
     def full(self, shape: tuple[int, ...], value: float, dtype: str) -> Array:
         return torch.full(shape, value, dtype=getattr(torch, dtype), device=self.device)
@@ -212,8 +244,11 @@ class Torch:
     def row_sums(matrix: Array) -> Array:
         return matrix.sum(1)
 
+    running_sums = cumsum
+    least, most = staticmethod(torch.min), staticmethod(torch.max)
+
     @staticmethod
-    def running(masses: Array) -> Array:
+    def rising(masses: Array) -> Array:
         """A parallel scan rounds each sum in its own way."""
         return (masses.cumsum(-1) * (masses > 0)).cummax(-1).values
 

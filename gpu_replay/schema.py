@@ -290,6 +290,11 @@ def not_binary(flags: Array) -> Array:
 
 def accept_ids(ids: Any, remote: Remote) -> Array:
     """Row ids of any shape, as int64."""
+    if type(ids) is torch.Tensor and ids.dtype is torch.int64 and not ids.is_sparse:
+        if remote is None:
+            return ids.numpy(force=True)
+        if ids.device == remote:
+            return ids
     array, given = as_array(("ids",), ids)
     if math.prod(array.shape) and (given == torch.bool or not dtypes.fits(given, torch.int64)):
         raise ValueError(f"ids: expected integers from a batch's 'id', got {dtypes.label(given)}")
@@ -309,7 +314,8 @@ def accept_priorities(priorities: Any, ids: Array, remote: Remote, ceiling: floa
     if _stays(array, remote):
         return array.to(remote)
     array = _on_host(array, torch.float64).astype(np.float64)
-    if np.count_nonzero(good := (array >= 0) & (array <= ceiling)) < array.size:
+    if array.size and not 0 <= Numpy.least(array) <= Numpy.most(array) <= ceiling:
+        good = (array >= 0) & (array <= ceiling)
         if (counted := array[~good & (ids >= 0) if isinstance(ids, np.ndarray) else ~good]).size:
             raise ValueError(f"priorities: expected finite numbers of 0 or more, got {counted[0]}")
         array[~good] = 0

@@ -64,6 +64,7 @@ class Storage:
         host: Collection[Key],
     ) -> None:
         self.device, self.num_envs, self.size = device, num_envs, size
+        self._size = device.xp.number(size)
         self.spare = num_envs * size
         self.columns = {f.key: Column(device, f, self.spare + 1, f.key in host) for f in fields}
         self.random = device.zeros((2,), torch.int64)
@@ -128,8 +129,14 @@ class Storage:
         self.turnover += max(rows)
 
     def slot(self, env: Array, pos: Array) -> Array:
-        offset = modulo(pos, self.size)
-        return offset if self.num_envs == 1 else env * self.size + offset
+        if type(pos) is int:
+            return env * self.size + pos % self.size
+        offset = modulo(pos, self._size)
+        return offset if self.num_envs == 1 else env * self._size + offset
+
+    def flag_operands(self, *bits: int) -> list[Array]:
+        """NumPy takes longer to convert a Python number than to compare a small batch with it."""
+        return [bit if self.device.remote else np.array(bit, np.uint8) for bit in bits]
 
     def new_queue(self, rule: Rule) -> Queue:
         """An empty queue, not yet in `queues`, for which the least recently used makes room."""

@@ -24,22 +24,32 @@ class Offer(NamedTuple):
 def pushes_through(xp: Namespace, storage: Storage, queue: Queue, env: Array, pos: Array) -> Array:
     """The env's pushes up to and including the live row `pos`."""
     pushed = xp.take(queue.pushed, env)
-    return pushed - ((pushed - xp.take(queue.through, storage.slot(env, pos))) & MASK)
+    return pushed - ((pushed - xp.take(queue.through, storage.slot(env, pos))) & xp.number(MASK))
 
 
-def episode_end(xp: Namespace, storage: Storage, env: Array, pos: Array) -> Array:
-    """The position after the newest row in the episode of the live row `pos`."""
-    table = storage.table
-    following = xp.take(
-        table.entries, storage.slot(env, pushes_through(xp, storage, table, env, pos))
-    )
-    return xp.where(pos >= xp.take(storage.opened, env), xp.take(storage.head, env), following)
+def episode_end(
+    xp: Namespace, storage: Storage, env: Array, pos: Array, number: Array | None = None
+) -> Array:
+    """The position after the newest row in the episode of the live row `pos`.
+
+    `number` is the table's `pushes_through` that row, for a caller that has it.
+    """
+    table, newest = storage.table, pos >= xp.take(storage.opened, env)
+    if newest is True:
+        return xp.take(storage.head, env)
+    if number is None:
+        number = pushes_through(xp, storage, table, env, pos)
+    end = xp.take(table.entries, storage.slot(env, number))
+    return xp.where(newest, xp.take(storage.head, env), end) if xp.maybe(newest) else end
 
 
-def episode_start(xp: Namespace, storage: Storage, env: Array, pos: Array) -> Array:
+def episode_start(
+    xp: Namespace, storage: Storage, env: Array, pos: Array, number: Array | None = None
+) -> Array:
     """The first row in the episode of the live row `pos`. If evicted, any row up to the tail."""
-    number = pushes_through(xp, storage, storage.table, env, pos) - 1
-    return xp.take(storage.table.entries, storage.slot(env, number))
+    if number is None:
+        number = pushes_through(xp, storage, storage.table, env, pos)
+    return xp.take(storage.table.entries, storage.slot(env, number - xp.number(1)))
 
 
 def is_first(xp: Namespace, storage: Storage, env: Array, pos: Array) -> Array:

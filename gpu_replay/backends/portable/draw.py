@@ -28,6 +28,11 @@ class Drawn(NamedTuple):
     weight: Array | None = None
 
 
+def ids_of(storage: Storage, env: Array, pos: Array) -> Array:
+    envs = storage.num_envs
+    return pos if envs == 1 else pos * storage.device.xp.number(envs) + env
+
+
 class Drawer:
     def __init__(
         self, storage: Storage, words: Words, recipe: Recipe, count: int, faults: Faults

@@ -1,7 +1,7 @@
 """A sum tree over the slots, in which a slot counts only while a window starts there."""
 
-from collections.abc import Iterator
-from itertools import pairwise
+from collections.abc import Iterable
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,10 @@ _ROOTS = 4096
 """The top level has no more nodes than this, and is searched whole."""
 _CHUNK = 1 << 20
 _FEW = 6
+_PIECES = 64
 _LEAST = 5e-324
+_BELOW_ONE = UNIT * (1 - 2.0**-40)
+"""Scales a word to so far below 1 that no rounding of a short sum makes up for it."""
 
 
 class Tree(Index):
@@ -31,7 +34,7 @@ class Tree(Index):
         device, masses = storage.device, storage.prioritize().masses
         self._storage, self._anchors, self._xp = storage, anchors, device.xp
         self._single = storage.num_envs == 1 and not device.remote
-        sizes = [len(masses) // WIDTH]
+        sizes = [len(masses), len(masses) // WIDTH]
         while sizes[-1] > _ROOTS:
             sizes.append(-(-sizes[-1] // WIDTH))
         self.tensors = (
@@ -42,112 +45,126 @@ class Tree(Index):
         (self._lower, self._upper), self._starts, *self._levels = map(device.view, self.tensors)
         """`_lower` and `_upper` are the `limits` that `_starts` was last brought up to."""
         self._masses = masses
-        self._leaves = masses.reshape(-1, WIDTH), self._starts.reshape(-1, WIDTH)
-        self._groups = [level.reshape(-1, WIDTH) for level in self._levels]
+        self._children = [level.reshape(-1, WIDTH) for level in self._levels[:-1]]
+        self._stale: list[Array] | None = []
+        """The slots whose sums are out of date. None is all."""
         self._turnover = -NEVER
 
     def draw(self, words: Array) -> tuple[Array, Array, Array]:
         """A slot for each word, the slots' masses, and the total."""
         xp, remote = self._xp, self._storage.device.remote
         self._catch_up()
-        ends = xp.running(self._levels[-1])
+        self._resum()
+        ends = xp.rising(self._levels[-1])
         total = ends[-1]
         if not remote and not total:
             return words, words, total
-        targets = xp.minimum(
-            xp.cast(words, "float64") * UNIT * total, total * (1 - 2.0**-52) - _LEAST
+        # A fresh random number at each level, so that rounding cannot lead to an empty child.
+        units = xp.cast(words * self._spread() & xp.number(POSITIVE), "float64")
+        units *= _BELOW_ONE
+        node = xp.search(ends, units[0] * (total - _LEAST))
+        for children, unit in zip(self._children[::-1], units[1:]):  # noqa: B905
+            # An empty tree leads anywhere.
+            masses = xp.rows(children, node.clamp(max=len(children) - 1) if remote else node)
+            ends = xp.running_sums(masses)
+            hits = ends >= (unit * ends[:, -1])[:, None]
+            hits &= xp.cast(masses, "bool")
+            node <<= xp.number(_BITS)
+            node += xp.first(hits)
+        node = node.clamp(max=self._storage.spare - 1) if remote else node
+        return node, self._levels[0][node], total
+
+    def update(self, slots: Array) -> None:
+        """The masses of these slots have changed."""
+        self._levels[0][slots] = self._masses[slots] * self._starts[slots]
+        self._touch(slots)
+        if self._storage.device.remote:  # A graph that replays this would not replay a later call.
+            self._resum()
+
+    def _spread(self) -> Array:
+        xp, count = self._xp, len(self._levels)
+        return (
+            xp.full((count, 1), SPREAD, "int64").cumprod(0)
+            if self._storage.device.remote
+            else _powers(count)
         )
-        node = xp.search(ends, xp.maximum(targets, 0.0))
-        for depth in reversed(range(len(self._levels))):
-            # A fresh random number at each level, so rounding cannot lead to an empty child.
-            words = (words * SPREAD) & POSITIVE
-            if remote:  # An empty tree leads anywhere.
-                node = node.clamp(
-                    max=len(self._groups[depth - 1] if depth else self._leaves[0]) - 1
-                )
-            ends = xp.running(self._children(depth, node))
-            targets = xp.maximum(xp.cast(words, "float64") * UNIT * ends[:, -1], _LEAST)
-            node = node * WIDTH + xp.first(ends >= targets[:, None])
-        return node, self._masses[node], total
 
-    def resum(self, slots: Array | None) -> None:
-        """Recompute the sums above these slots, or all."""
-        xp = self._xp
-        if slots is None or len(slots) > len(self._levels[0]):
-            masses, starts = self._leaves
-            self._levels[0][: len(masses)] = xp.row_sums(masses * starts)
-            for (_, children), (level, _) in pairwise(zip(self._levels, self._groups, strict=True)):
+    def _touch(self, slots: Array) -> None:
+        if self._stale is not None:
+            self._stale.append(slots)
+            if len(self._stale) > _PIECES or len(slots) > len(self._children[0]):
+                self._stale = None
+
+    def _resum(self) -> None:
+        xp, stale, self._stale = self._xp, self._stale, []
+        if stale is None:
+            for children, level in zip(self._children, self._levels[1:], strict=True):
                 level[: len(children)] = xp.row_sums(children)
-            return
-        for depth, level in enumerate(self._levels):
-            slots = slots >> _BITS
-            level[slots] = xp.row_sums(self._children(depth, slots))
-
-    def _children(self, depth: int, node: Array) -> Array:
-        rows = self._xp.rows
-        if depth:
-            return rows(self._groups[depth - 1], node)
-        return rows(self._leaves[0], node) * rows(self._leaves[1], node)
+        elif stale:
+            node = xp.concatenate(stale)
+            for children, level in zip(self._children, self._levels[1:]):  # noqa: B905
+                node >>= xp.number(_BITS)
+                level[node] = xp.row_sums(xp.rows(children, node))
 
     def _catch_up(self) -> None:
         """Starts leave at each env's lower limit, and come within a window of its upper one."""
-        storage, anchors = self._storage, self._anchors
-        xp, env = (
-            (Scalars, 0) if self._single else (self._xp, self._xp.arange(storage.num_envs)[:, None])
-        )
+        storage, anchors, leaves = self._storage, self._anchors, self._levels[0]
+        xp, env = (Scalars, 0) if self._single else (self._xp, self._xp.steps(0, storage.num_envs))
         lower, upper = limits(xp, storage, anchors, env)
         was_lower, was_upper = xp.take(self._lower, env), xp.take(self._upper, env)
         new = xp.where(upper == was_upper, upper, xp.maximum(was_upper - (anchors.span - 1), lower))
-        # A graph may have updated priorities without this tree.
-        touched: list[Any] | None = None if storage.device.captured else []
-        for start, stop, arriving in (
-            (was_lower, xp.minimum(lower, was_upper), False),
-            (new, upper, True),
-        ):
-            for each, pos in self._positions(start, stop):
+        gone, few = xp.minimum(lower, was_upper), []
+        for start, stop, arriving in ((was_lower, gone, False), (new, upper, True)):
+            each, pieces = self._positions(start, stop)
+            for pos in pieces:
                 slot = each.where(pos < stop, storage.slot(env, pos), storage.spare)
                 ok = arriving and is_start(each, storage, anchors, env, pos, lower, upper)
                 each.put(self._starts, slot, ok)
-                if touched is not None:
-                    touched.append([slot] if each is Scalars else slot.reshape(-1))
-                    touched = touched if sum(map(len, touched)) < len(self._levels[0]) else None
+                each.put(leaves, slot, each.take(self._masses, slot) * ok)
+                if each is Scalars:
+                    few.append(slot)
+                else:
+                    self._touch(slot.reshape(-1))
+        if few:
+            self._touch(few)
         xp.put(self._lower, env, lower)
         xp.put(self._upper, env, upper)
         self._turnover = storage.turnover
-        if touched != []:
-            self.resum(touched and self._xp.concatenate(touched))
+        if storage.device.captured:  # A graph may have updated priorities without this tree.
+            leaves[:], self._stale = self._masses * self._starts, None
 
-    def _positions(self, start: Array, stop: Array) -> Iterator[tuple[Namespace, Array]]:
-        """From each env's `start` to at least its `stop`, in pieces, each with its namespace."""
-        storage, anchors = self._storage, self._anchors
-        if storage.device.captured:
+    def _positions(self, start: Array, stop: Array) -> tuple[Namespace, Iterable[Array]]:
+        """A namespace, and in pieces the positions from each env's `start` to at least `stop`."""
+        storage, anchors, xp = self._storage, self._anchors, self._xp
+        if self._single:
+            if (span := stop - start) <= _FEW:
+                return Scalars, range(start, stop)
+        elif storage.device.captured:
             span = storage.size
         elif storage.device.remote:
             margin = anchors.span + max(anchors.behind, anchors.ahead)
             span = min(storage.turnover - self._turnover + margin, storage.size)
         else:
-            span = stop - start if self._single else int((stop - start).max())
-        if self._single and span <= _FEW:
-            yield from ((Scalars, pos) for pos in range(start, stop))
-            return
-        steps = max(_CHUNK // storage.num_envs, 1)
-        for done in range(0, span, steps):
-            yield self._xp, start + (self._xp.arange(min(steps, span - done)) + done)
+            span = xp.most(stop - start)
+        most = max(_CHUNK // storage.num_envs, 1)
+        starts = range(0, span, most)
+        return xp, (start + (xp.arange(min(most, span - done)) + done) for done in starts)
+
+
+@cache
+def _powers(count: int) -> np.ndarray:
+    return np.full((count, 1), SPREAD).cumprod(0)
 
 
 def locate(storage: Storage, slot: Array) -> tuple[Array, Array]:
     """The env and the position of the live row in each slot."""
-    env: Array = 0
-    if storage.device.remote:  # An empty tree may lead past the last env.
-        env = (slot // storage.size).clamp(max=storage.num_envs - 1)
-    elif storage.num_envs > 1:
-        env = slot // storage.size
+    env = 0 if storage.num_envs == 1 and not storage.device.remote else slot // storage.size
     tail = storage.tail[env]
-    return env, tail + modulo(slot - tail, storage.size)
+    return env, tail + modulo(slot - tail, storage.device.xp.number(storage.size))
 
 
 def importance(xp: Namespace, chances: Array, beta: Any) -> Array:
     """`chances**-beta` over the largest such weight. A negative beta on the device gives NaN."""
     if isinstance(beta, torch.Tensor):
         beta = xp.where(beta >= 0, beta, np.nan)
-    return (chances.min() / chances) ** beta
+    return (xp.least(chances) / chances) ** beta

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from ... import dtypes
-from ...arrays import Array, Namespace, Scalars, against
+from ...arrays import THREADED, Array, Namespace, Scalars, against
 from ...device import Fault
 from ...episodes import BROKEN
 from ...forms import Form, inner_ends, stack_error
@@ -126,38 +126,53 @@ class PortableWriter:
         problems: list[Array] = []
         if self.device.remote:
             (*values, ids), problems = self._ingest(form, [*values, ids])
-        slots = self._claim(ids.reshape(-1), _refuse(problems, fault) if problems else None)
+        slots = self._slots(ids.reshape(-1), _refuse(problems, fault) if problems else None)
+        if self.device.remote or any(value.nbytes >= THREADED for value in values):
+            slots = self._last_of_each(slots)
         for put, value in zip(form.puts, values, strict=True):
             column = self.storage.columns[put.key]
             rows = value.reshape(len(slots), *column.field.packed)
             self.device.xp.put_rows(column.array, slots, rows)
 
     def reweigh(self, ids: Array, given: Array, fault: Fault) -> None:
-        storage, xp, refused = self.storage, self.device.xp, None
+        storage, xp = self.storage, self.device.xp
         priorities = storage.prioritize()
+        masses, state = priorities.masses, priorities.state
         if self.device.remote:
             ids, given = self.device.upload([ids, given], [torch.int64, torch.float64])
             given = given.to(torch.float64)
-            good = (given >= 0) & (given <= priorities.state[CEILING])
-            refused = _refuse([(~good & (ids >= 0)).any()], fault)
-        slots = self._claim(ids, refused)
-        masses = given ** priorities.state[ALPHA] * SCALE
-        masses = xp.where((slots != storage.spare) & (given > 0), masses, 0.0)
-        xp.put(priorities.masses, slots, masses)
-        priorities.state[TOP] = xp.maximum(masses.max(), priorities.state[TOP])
+            good = (given >= 0) & (given <= state[CEILING])
+            slots = self._last_of_each(
+                self._slots(ids, _refuse([(~good & (ids >= 0)).any()], fault))
+            )
+        else:
+            slots = self._slots(ids, None)
+        mass = given ** state[ALPHA, ...]
+        mass *= xp.cast(given, "bool")  # Even at an alpha of 0.
+        mass *= SCALE
+        masses[slots] = mass
+        xp.clear(masses[storage.spare :])
+        state[TOP] = xp.larger(xp.most(masses[slots]), state[TOP])
         for tree in storage.trees.values():
-            tree.resum(slots)
+            tree.update(slots)
 
-    def _claim(self, ids: Array, refused: Array | None) -> Array:
-        """The slot of each id, or the spare one if its row is not live or a later id repeats it."""
+    def _slots(self, ids: Array, refused: Array | None) -> Array:
+        """The slot of each id, or the spare one if its row is not live."""
         storage, xp = self.storage, self.device.xp
-        env, pos = ids % storage.num_envs, ids // storage.num_envs
-        live = (pos >= storage.tail[env]) & (pos < storage.head[env])
+        env, pos = 0, ids
+        if not self._single:
+            pos = ids // xp.number(storage.num_envs)
+            env = ids - pos * xp.number(storage.num_envs)
+        dead = (pos < storage.tail[env]) | (pos >= storage.head[env])
         if refused is not None:
-            live = live & ~refused
-        slots = xp.where(live, env * storage.size + pos % storage.size, storage.spare)
-        # No library promises an order among writes to one index, so only the last gets to write.
-        turn = xp.cast(xp.arange(len(ids)) + 1, "int32")
+            dead = dead | refused
+        slots = storage.slot(env, pos)
+        return xp.where(dead, storage.spare, slots) if xp.maybe(dead) else slots
+
+    def _last_of_each(self, slots: Array) -> Array:
+        """Of writes to one index NumPy keeps the last, but torch any. So the others are spared."""
+        storage, xp = self.storage, self.device.xp
+        turn = xp.cast(xp.arange(len(slots)) + 1, "int32")
         xp.put_max(storage.claims, slots, turn)
         winners = xp.where(storage.claims[slots] == turn, slots, storage.spare)
         xp.put(storage.claims, slots, 0)
