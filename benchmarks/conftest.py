@@ -33,14 +33,12 @@ def enter(device):
     entered = []
 
     def enter(name, workload, capacity=None):
-        feature = FEATURES.get(workload)
+        workload, feature = FEATURES.get(workload) or (WORKLOADS[workload], None)
         make = (feature.CONTENDERS if feature else CONTENDERS)[name]
         for module in make.needs:
             pytest.importorskip(module)
         try:
-            entered.append(
-                make(feature.WORKLOAD if feature else WORKLOADS[workload], device, capacity)
-            )
+            entered.append(make(workload, device, capacity))
         except Unfit as reason:
             pytest.skip(str(reason))
         return entered[-1]

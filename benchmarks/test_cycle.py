@@ -7,13 +7,13 @@ from .features import FEATURES
 from .workloads import WORKLOADS
 
 CASES = [(workload, name) for workload in WORKLOADS for name in CONTENDERS]
-CASES += [(workload, name) for workload, module in FEATURES.items() for name in module.CONTENDERS]
+CASES += [(key, name) for key, (_, module) in FEATURES.items() for name in module.CONTENDERS]
 
 
 @pytest.mark.parametrize(("workload", "name"), CASES)
 def test_cycle(workload, name, enter, benchmark, measure):
     contender = enter(name, workload)
-    check = FEATURES[workload].check if workload in FEATURES else check_windows
+    check = FEATURES[workload][1].check if workload in FEATURES else check_windows
     check(contender, contender.cycle())
     benchmark.group = "cycle"
     benchmark.extra_info.update(row=workload, column=name)

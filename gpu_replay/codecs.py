@@ -221,9 +221,24 @@ class OneHot(Codec):
 
     def pack(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
         wide = x.to(torch.float32)
+        if x.is_cpu and (bits := self._if_all_good(wide.numpy(), self.slack(x.dtype))) is not None:
+            return torch.from_numpy(bits).to(self.stored(x.shape)[1]), None
         top, index = wide.max(-1, keepdim=True)
         good = ((top - 1).abs() <= self.slack(x.dtype)) & ((wide != 0).sum(-1, keepdim=True) == 1)
         return (index + 1).to(self.stored(x.shape)[1]), ~good
+
+    @staticmethod
+    def _if_all_good(x: np.ndarray, slack: float) -> np.ndarray | None:
+        """The indices by two products, which on the host take a fifth of the time of `max`."""
+        rows = x.reshape(-1, x.shape[-1])
+        if np.count_nonzero(rows != 0) != len(rows):
+            return None
+        with np.errstate(invalid="ignore"):
+            sums = rows.dot(np.ones(x.shape[-1], np.float32))
+        if not (abs(sums - 1) <= slack).all():
+            return None
+        index = rows.dot(np.arange(1, x.shape[-1] + 1, dtype=np.float32)) / sums
+        return np.rint(index).reshape(*x.shape[:-1], 1)
 
     def unpack(self, bits: torch.Tensor, noise: torch.Tensor | None, out: torch.Tensor) -> None:
         index = bits.long()

@@ -3,7 +3,9 @@
 import math
 import mmap
 import os
+import threading
 import weakref
+from collections import deque
 
 import numpy as np
 import torch
@@ -30,30 +32,28 @@ class Recycler:
     KEPT = 4
 
     def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._free: list[np.ndarray] = []
+        self._device, self._lock = device, threading.Lock()
+        self._blocks: deque[tuple[np.ndarray, weakref.ref[np.ndarray]]] = deque(maxlen=self.KEPT)
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-        nbytes = math.prod(shape) * dtype.itemsize
-        if nbytes < LARGE or self._device.type != "cpu":
+        if math.prod(shape) * dtype.itemsize < LARGE or self._device.type != "cpu":
             return torch.empty(shape, dtype=dtype, device=self._device)
-        # Blocks come back at any moment and from any thread, so only pop and append touch the list.
-        others, block = [], None
-        while self._free and block is None:
-            spare = self._free.pop()
-            if spare.nbytes == nbytes:
-                block = spare
-            else:
-                others.append(spare)
-        self._free += others[: self.KEPT][::-1]
-        block = np.empty(nbytes, np.uint8) if block is None else block
-        lease = block.view(dtypes.NUMPY[dtypes.carrier(dtype)]).reshape(shape)
-        weakref.finalize(lease, self._release, block)  # The tensor's storage owns the lease.
-        return torch.from_numpy(lease).view(dtype)
+        tensor = torch.from_numpy(self.lease(shape, dtypes.NUMPY[dtypes.carrier(dtype)]))
+        return tensor if tensor.dtype is dtype else tensor.view(dtype)
 
-    def _release(self, block: np.ndarray) -> None:
-        if len(self._free) < self.KEPT:
-            self._free.append(block)
+    def lease(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        """An array for `torch.from_numpy`. Its block is free again once this very object is gone."""
+        blocks, block = self._blocks, None
+        with self._lock:
+            for i, (spare, user) in enumerate(blocks):
+                if user() is None and spare.shape == shape and spare.dtype == dtype:
+                    block = spare
+                    del blocks[i]
+                    break
+            block = np.empty(shape, dtype) if block is None else block
+            lease = block.view()
+            blocks.appendleft((block, weakref.ref(lease)))
+        return lease
 
 
 class _Pinned:

@@ -305,7 +305,8 @@ def accept_ids(ids: Any, remote: Remote) -> Array:
 
 def accept_priorities(priorities: Any, ids: Array, remote: Remote, ceiling: float) -> Array:
     """One per id. Host input comes back as float64, and device input as it is."""
-    array, _ = as_array(("priorities",), priorities)
+    plain = type(priorities) is np.ndarray and priorities.dtype.char in "fd"
+    array = priorities if plain else as_array(("priorities",), priorities)[0]
     if array.shape != ids.shape:
         raise ValueError(
             f"priorities: expected the shape of the ids, {tuple(ids.shape)}, "

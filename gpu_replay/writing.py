@@ -158,8 +158,10 @@ class Writer:
             ceiling = self.backend.storage.prioritize().ceiling
             ids = accept_ids(ids, self._remote)
             priorities = accept_priorities(priorities, ids, self._remote, ceiling)
-            if 0 not in ids.shape:
-                self.backend.reweigh(ids.reshape(-1), priorities.reshape(-1), fault)
+            if ids.ndim != 1:
+                ids, priorities = ids.reshape(-1), priorities.reshape(-1)
+            if ids.shape[0]:
+                self.backend.reweigh(ids, priorities, fault)
 
     def _layout(self, kind: str, outline: Any) -> tuple[list[Key], Layout]:
         if (kind, outline) not in self._layouts:

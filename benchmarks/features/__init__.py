@@ -2,5 +2,9 @@
 
 from . import atari, hindsight, host, per
 
-FEATURES = {"per": per, "atari": atari, "hindsight": hindsight, "dreamer-host": host}
-"""Each module has a `WORKLOAD`, its `CONTENDERS`, and a `check` of a contender's batch."""
+FEATURES = {
+    workload.name: (workload, module)
+    for module in (per, atari, hindsight, host)
+    for workload in module.VARIANTS
+}
+"""Each module has its `CONTENDERS`, and a `check` of a contender's batch."""

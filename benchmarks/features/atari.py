@@ -1,18 +1,21 @@
 """Rainbow's batch: stacks of four 84×84 frames, 3-step returns, and priorities."""
 
 import functools
+from dataclasses import replace
 
 import numpy as np
+import torch
 from tensordict import TensorDict
 
-from gpu_replay import FrameStack, ReplayBuffer
+from gpu_replay import FrameStack, Quantize, Read, ReplayBuffer
 
 from ..contenders import on_host
 from ..workloads import Workload
 from . import per
 
-FRAMES, GAMMA = 4, 0.99
-WORKLOAD = Workload("atari", 1, 100_100, (FRAMES, 84, 84), 2, 1000, 32, n_step=3)
+FRAMES, GAMMA, PIXELS = 4, 0.99, ("obs", "next_obs")
+WORKLOAD = Workload("atari", 1, 100_100, (FRAMES, 84, 84), 2, 1000, 32, n_step=3, codec=Quantize())
+VARIANTS = [WORKLOAD, replace(WORKLOAD, name="atari-uint8", codec=None)]
 
 
 @functools.cache
@@ -34,19 +37,39 @@ def pairs(start, count, ahead):
     return labels | {"obs": stacks(start, count), "next_obs": stacks(start, count, ahead)}
 
 
+def frames(start, count):
+    return WORKLOAD.labels(start, count) | {"obs": stacks(start, count)[None, :, -1].copy()}
+
+
 class Ours(per.Ours):
+    """Takes single frames."""
+
+    def create(self):
+        super().create()
+        stack = Read("obs", stack=FRAMES, pad="edge")
+        self.fields = {"obs": stack, "action": "action", "reward": "reward"}
+
+    def prepare(self, start, count):
+        return {key: self.place(value) for key, value in frames(start, count).items()}
+
+    def stacks(self, batch):
+        return batch["obs"], batch["next", "obs"]
+
+
+class OursStacked(Ours):
     """Takes the stacks that Gymnasium emits, and checks each against the one before."""
 
+    def create(self):
+        super().create()
+        self.fields = None
+
     def make(self):
-        codecs = {"obs": FrameStack(FRAMES)}
+        codecs = {"obs": FrameStack(FRAMES, codec=self.workload.codec)}
         return ReplayBuffer(self.size, num_envs=1, device=self.device, codecs=codecs, seed=0)
 
     def prepare(self, start, count):
         rows = self.workload.labels(start, count) | {"obs": stacks(start, count)[None]}
         return {key: self.place(value) for key, value in rows.items()}
-
-    def stacks(self, batch):
-        return batch["obs"], batch["next", "obs"]
 
 
 class OursGraph(per.OursGraph, Ours):
@@ -60,12 +83,16 @@ class TorchRL(per.TorchRL):
         rows = pairs(start, count, self.workload.n_step)
         return TensorDict({key: self.place(value) for key, value in rows.items()}, [count])
 
+    def sample(self):
+        batch = super().sample()
+        return batch.update({key: self.decode(batch[key]) for key in PIXELS if self.workload.codec})
+
     def stacks(self, batch):
         return batch["obs"], batch["next_obs"]
 
 
 class Cpprb(per.Cpprb):
-    """Stores both stacks. With its `stack_compress` and `next_of` it is slower."""
+    """Stores both stacks."""
 
     def make(self, fields):
         for key in ("obs", "next_obs"):
@@ -78,29 +105,39 @@ class Cpprb(per.Cpprb):
         rows = pairs(start, count, 1)
         return rows | {"done": rows.pop("is_last")}
 
+    def sample(self):
+        batch = super().sample()
+        return batch | {key: self.decode(torch.from_numpy(batch[key])) for key in PIXELS}
+
     def stacks(self, batch):
         return batch["obs"], batch["next_obs"]
 
 
 class Flashbax(per.Flashbax):
-    """Stores single frames, and cuts both stacks from a window of seven."""
+    """It has no stacks or n-step returns, so jitted code here cuts them from a window of seven."""
 
     def create(self):
         self.length = FRAMES + self.workload.n_step
         super().create()
 
     def prepare(self, start, count):
-        rows = self.workload.labels(start, count) | {"obs": stacks(start, count)[None, :, -1]}
-        return {key: self.place(value) for key, value in rows.items()}
+        return {key: self.place(value) for key, value in frames(start, count).items()}
 
     def shape(self, windows):
-        n_step, frames = self.workload.n_step, windows["obs"]
+        jnp, n_step, anchor = self.jax.numpy, self.workload.n_step, FRAMES - 1
+        row, ends = jnp.arange(self.length), windows["is_last"]
+        first = jnp.where(ends & (row < anchor), row + 1, 0).max(1, keepdims=True)
+        last = jnp.where(ends & (row >= anchor), row, row[-1]).min(1, keepdims=True)
+        batch, back = jnp.arange(len(ends))[:, None], jnp.arange(1 - FRAMES, 1)
+        rewards = jnp.where(row <= last, windows["reward"], 0)[:, FRAMES:]
+        both = [windows["obs"][batch, jnp.maximum(end + back, first)] for end in (anchor, last)]
+        if codec := self.workload.codec:
+            both = [pixels.astype("float32") * codec.step for pixels in both]
         return {
-            "obs": frames[:, :FRAMES],
-            "next_obs": frames[:, n_step:],
-            "action": windows["action"][:, FRAMES - 1],
-            "reward": windows["reward"][:, FRAMES:] @ GAMMA ** np.arange(n_step, dtype=np.float32),
-            "is_last": windows["is_last"][:, -1],
+            **dict(zip(PIXELS, both, strict=True)),
+            "action": windows["action"][:, anchor],
+            "reward": rewards @ GAMMA ** np.arange(n_step, dtype=np.float32),
+            "bootstrap": GAMMA ** (last[:, 0] - anchor),
         }
 
     def stacks(self, batch):
@@ -113,6 +150,7 @@ class FlashbaxFused(per.FlashbaxFused, Flashbax):
 
 CONTENDERS = {
     "gpu_replay": Ours,
+    "gpu_replay-stacks": OursStacked,
     "gpu_replay-graph": OursGraph,
     "flashbax": Flashbax,
     "flashbax-fused": FlashbaxFused,
@@ -124,6 +162,9 @@ CONTENDERS = {
 def check(contender, batch):
     per.check_weights(contender, batch)
     both = np.stack([on_host(x) for x in contender.stacks(batch)], 1)
+    if contender.workload.codec:
+        assert both.dtype == np.float32
+        both = np.rint(both * 255).astype(np.uint8)
     assert (both.shape, both.dtype) == ((WORKLOAD.batch, 2, *WORKLOAD.obs), np.uint8)
     numbers = both[..., 0, 0].astype(int) * 256 + both[..., 0, 1]
     steps = numbers - numbers[:, :1, :1]

@@ -1,5 +1,7 @@
 """The shapes of the Fetch tasks. Four transitions in five get a later goal of their episode."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 from tensordict import TensorDict
@@ -11,15 +13,19 @@ from ..contenders import Unfit, on_host
 from ..workloads import Workload
 
 WORKLOAD = Workload("hindsight", 1, 1_000_008, (25,), 4, 50, 256)
+VARIANTS = [WORKLOAD, replace(WORKLOAD, name="hindsight-2048", batch=2048)]
 RATIO, GOAL = 0.8, 3
+_SUM = np.ones(GOAL, np.float32)
 
 
 def reward(achieved, goal):
     """Gymnasium-Robotics' sparse reward, in the array library that it is given."""
-    if isinstance(goal, torch.Tensor) and not goal.is_cpu:
-        return (torch.linalg.vector_norm(achieved - goal, dim=-1) > 0.05) * -1.0
-    distance = np.linalg.norm(np.asarray(achieved) - np.asarray(goal), axis=-1)
-    return -(distance > 0.05).astype(np.float32)
+    if isinstance(goal, torch.Tensor):
+        if not goal.is_cpu:
+            return (torch.linalg.vector_norm(achieved - goal, dim=-1) > 0.05) * -1.0
+        achieved, goal = achieved.numpy(), goal.numpy()
+    gap = achieved - goal
+    return -((gap * gap).dot(_SUM) > 0.05**2).astype(np.float32)
 
 
 def rows(start, count):
@@ -41,11 +47,13 @@ def moves(start, count):
 class Ours(contenders.Ours):
     def create(self):
         super().create()
-        self.hindsight = Hindsight(reward, "future", RATIO)
+        self.hindsight = Hindsight(
+            reward, "future", RATIO, goal="desired_goal", achieved="achieved_goal"
+        )
 
     def prepare(self, start, count):
         obs, labels = rows(start, count)
-        flat = {("obs", key): value for key, value in obs.items()} | labels
+        flat = obs | labels
         return {key: self.place(value[None]) for key, value in flat.items()}
 
     def sample(self, out=None):
@@ -54,7 +62,7 @@ class Ours(contenders.Ours):
         )
 
     def goals(self, batch):
-        return batch["action"], batch["obs", "desired_goal"], batch["next", "reward"]
+        return batch["action"], batch["desired_goal"], batch["next", "reward"]
 
 
 class OursGraph(contenders.OursGraph, Ours):

@@ -8,7 +8,7 @@ from .. import contenders
 from ..contenders import Unfit, check_windows
 from ..workloads import WORKLOADS
 
-WORKLOAD = replace(WORKLOADS["dreamer"], name="dreamer-host", gpu_rows=None)
+VARIANTS = [replace(WORKLOADS["dreamer"], name="dreamer-host", gpu_rows=None)]
 check = check_windows
 
 

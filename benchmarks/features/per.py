@@ -11,7 +11,7 @@ from .. import contenders
 from ..contenders import Unfit, check_windows, on_host
 from ..workloads import WORKLOADS
 
-WORKLOAD = replace(WORKLOADS["sac"], name="per")
+VARIANTS = [replace(WORKLOADS["sac"], name="per")]
 ALPHA, BETA = 0.6, 0.4
 
 
@@ -23,6 +23,8 @@ def errors(contender):
 
 
 class Ours(contenders.Ours):
+    fields = None
+
     def create(self):
         super().create()
         self.errors, self.by = errors(self), Prioritized(ALPHA, BETA)
@@ -30,7 +32,7 @@ class Ours(contenders.Ours):
     def sample(self, out=None):
         workload = self.workload
         batch = self.buffer.sample_transitions(
-            workload.batch, n_step=workload.n_step, by=self.by, out=out
+            workload.batch, n_step=workload.n_step, fields=self.fields, by=self.by, out=out
         )
         self.buffer.update_priorities(batch["id"], next(self.errors))
         return batch

@@ -20,6 +20,8 @@ _BITS = WIDTH.bit_length() - 1
 _ROOTS = 4096
 """The top level has no more nodes than this, and is searched whole."""
 _CHUNK = 1 << 20
+_DRAWS = 1024
+"""So many descend at a time on the host, where their rows then stay in the cache."""
 _FEW = 6
 _PIECES = 64
 _LEAST = 5e-324
@@ -59,6 +61,15 @@ class Tree(Index):
         total = ends[-1]
         if not remote and not total:
             return words, words, total
+        if remote or len(words) <= _DRAWS:
+            node = self._descend(ends, words)
+        else:
+            parts = np.array_split(words, len(words) // _DRAWS + 1)
+            node = np.concatenate([self._descend(ends, part) for part in parts])
+        return node, self._levels[0][node], total
+
+    def _descend(self, ends: Array, words: Array) -> Array:
+        xp, remote, total = self._xp, self._storage.device.remote, ends[-1]
         # A fresh random number at each level, so that rounding cannot lead to an empty child.
         units = xp.cast(words * self._spread() & xp.number(POSITIVE), "float64")
         units *= _BELOW_ONE
@@ -71,12 +82,11 @@ class Tree(Index):
             hits &= xp.cast(masses, "bool")
             node <<= xp.number(_BITS)
             node += xp.first(hits)
-        node = node.clamp(max=self._storage.spare - 1) if remote else node
-        return node, self._levels[0][node], total
+        return node.clamp(max=self._storage.spare - 1) if remote else node
 
-    def update(self, slots: Array) -> None:
+    def update(self, slots: Array, masses: Array) -> None:
         """The masses of these slots have changed."""
-        self._levels[0][slots] = self._masses[slots] * self._starts[slots]
+        self._levels[0][slots] = masses * self._starts[slots]
         self._touch(slots)
         if self._storage.device.remote:  # A graph that replays this would not replay a later call.
             self._resum()

@@ -70,7 +70,7 @@ class Shuffler:
         # A shuffle costs hundreds of operations however few the ranks, so the host works ahead.
         known, start, block = self._block
         if known != epoch or not start <= served <= start + len(block) - count:
-            place = np.arange(served, min(served + max(count, _AHEAD), total))
+            place = np.arange(served, min(served + max(count, _AHEAD if served else 0), total))
             start, block = served, shuffled(xp, place, total, hashed(self._key, ~epoch[None]))
             self._block = epoch, start, block
         return block[served - start :][:count]

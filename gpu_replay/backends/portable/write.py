@@ -148,13 +148,15 @@ class PortableWriter:
         else:
             slots = self._slots(ids, None)
         mass = given ** state[ALPHA, ...]
-        mass *= xp.cast(given, "bool")  # Even at an alpha of 0.
+        if self.device.remote or priorities.alpha == 0:
+            mass *= given > 0
         mass *= SCALE
         masses[slots] = mass
         xp.clear(masses[storage.spare :])
-        state[TOP] = xp.larger(xp.most(masses[slots]), state[TOP])
+        mass = masses[slots]  # Without those that were dropped.
+        state[TOP] = xp.larger(xp.most(mass), state[TOP])
         for tree in storage.trees.values():
-            tree.update(slots)
+            tree.update(slots, mass)
 
     def _slots(self, ids: Array, refused: Array | None) -> Array:
         """The slot of each id, or the spare one if its row is not live."""

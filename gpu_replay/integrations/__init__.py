@@ -1,0 +1,1 @@
+"""The buffer among other libraries. Each module imports its own when it is used."""

@@ -1,0 +1,1 @@
+"""Checkpoints, and datasets in other formats."""
