@@ -17,6 +17,7 @@ from pathlib import Path
 import torch
 
 ROOT = Path(__file__).resolve().parent.parent
+FILES = ("cycle", "limits", "dropins", "calls", "checkpoints", "import")
 PACKAGES = ("torch", "triton", "tensordict", "numpy", "torchrl", "flashbax", "jax", "cpprb")
 
 
@@ -45,7 +46,8 @@ def figures(path: Path) -> dict:
     run, groups = json.loads(path.read_text(encoding="utf-8")), {}
     for benchmark in run["benchmarks"]:
         info = benchmark["extra_info"]
-        if "microseconds" not in info or "row" not in info:  # It failed, or was interrupted.
+        if "row" not in info or not info.keys() & {"microseconds", "figures"}:
+            # It failed, or was interrupted.
             continue
         row = groups.setdefault(benchmark["group"], {}).setdefault(info["row"], {})
         columns = info.get("figures") or {info["column"]: info["microseconds"]}
@@ -55,7 +57,7 @@ def figures(path: Path) -> dict:
 
 def benchmark_arguments(device: str, raw: Path) -> list[str]:
     """The figures that matter most come first."""
-    files = [f"benchmarks/test_{name}.py" for name in ("cycle", "limits", "dropins", "calls")]
+    files = [f"benchmarks/test_{name}.py" for name in FILES]
     return [*files, "-q", "--benchmark-quiet", f"--device={device}", f"--benchmark-json={raw}"]
 
 
@@ -63,7 +65,7 @@ def tables(groups: dict) -> str:
     lines = []
     for group, rows in groups.items():
         columns = list(dict.fromkeys(column for row in rows.values() for column in row))
-        title = group if group == "bandwidth" else f"{group}, µs"
+        title = group if group == "bandwidth" or "," in group else f"{group}, µs"
         lines += ["", f"| {title} | {' | '.join(columns)} |", "|---" + "|--:" * len(columns) + "|"]
         for name, row in rows.items():
             cells = [f"{row[column]:,.0f}" if column in row else "" for column in columns]

@@ -3,13 +3,14 @@
 from .buffer import ReplayBuffer
 from .codecs import FrameStack, Narrow, OneHot, Quantize
 from .episodic import EpisodeBuffer
-from .errors import NotEnoughData
+from .errors import CheckpointError, NotEnoughData
 from .hindsight import Hindsight
 from .mixing import Mixture
 from .reads import Read
 from .selectors import Epochs, Online, Ordered, PerEpisode, Prioritized, Recent
 
 __all__ = [
+    "CheckpointError",
     "EpisodeBuffer",
     "Epochs",
     "FrameStack",

@@ -5,7 +5,7 @@ from functools import cached_property
 
 from .episodes import NEVER, TABLE, Rule
 
-# How anchors are drawn. Pickles hold these names.
+# How anchors are drawn. Checkpoints hold these names, and those of the fields of `Anchors`.
 UNIFORM = "uniform"
 PER_EPISODE = "PerEpisode"
 PRIORITIZED = "Prioritized"

@@ -1,4 +1,4 @@
-"""The exception of an empty draw, and the wording that error messages share."""
+"""The exceptions, and the wording that error messages share."""
 
 import operator
 from typing import Any
@@ -15,6 +15,10 @@ _REAL = (float, int, np.floating, np.integer)
 
 class NotEnoughData(RuntimeError):
     """The buffer holds nothing that the requested sample could return."""
+
+
+class CheckpointError(ValueError):
+    """A checkpoint is damaged or incomplete, or does not suit the call. It names the file."""
 
 
 def quote(key: Key) -> str:

@@ -42,7 +42,7 @@ class Recycler:
         return tensor if tensor.dtype is dtype else tensor.view(dtype)
 
     def lease(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-        """An array for `torch.from_numpy`. Its block is free again once this very object is gone."""
+        """An array for `torch.from_numpy`. Its block is free once this very object is gone."""
         blocks, block = self._blocks, None
         with self._lock:
             for i, (spare, user) in enumerate(blocks):

@@ -1,13 +1,16 @@
-"""Moving a buffer's live rows, with their ids, into other storage or into plain values and back."""
+"""Moving a buffer's live rows, with their ids, into other storage or into plain values and back.
 
-from collections.abc import Iterator, Mapping
+Pickles and checkpoints hold what `describe` returns, so its keys are a stored format.
+"""
+
+from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from dataclasses import fields as options_of
 from typing import Any
 
 import torch
 
-from . import dtypes
+from . import dtypes, spans
 from .anchors import Anchors
 from .backends.portable import survey
 from .codecs import Encoding, FrameStack, Narrow, OneHot, Quantize
@@ -17,44 +20,75 @@ from .priorities import TOP
 from .schema import Field, Role, as_key
 from .storage import Storage
 
-_CHUNK_BYTES = 1 << 26
 _CODECS = {codec.__name__: codec for codec in (Quantize, Narrow, OneHot, FrameStack)}
 
-
-def _runs(tensor: torch.Tensor, *storages: Storage) -> Iterator[tuple[slice, ...]]:
-    """The first storage's live rows in pieces that are contiguous in each of the storages.
-
-    Gives their place among all the live rows, env by env, and then their slots in each.
-    """
-    most, done = max(_CHUNK_BYTES // max(tensor[0].nbytes, 1), 1), 0
-    heads, tails = storages[0].cursors_tensor[:2].tolist()
-    for env, (head, pos) in enumerate(zip(heads, tails, strict=True)):
-        while pos < head:
-            count = min(head - pos, most, *(s.size - pos % s.size for s in storages))
-            starts = (done, *(s.slot(env, pos) for s in storages))
-            yield tuple(slice(start, start + count) for start in starts)
-            pos, done = pos + count, done + count
+Fill = Callable[[Storage], None]
+"""Puts the rows into a new storage that has its cursors."""
 
 
-def _per_row(storage: Storage) -> list[torch.Tensor]:
-    tensors = [storage.flags_tensor, *(column.tensor for column in storage.columns.values())]
-    return tensors + ([storage.priorities.masses_tensor] if storage.priorities else [])
-
-
-def _selectors(storage: Storage) -> dict[str, Any]:
-    """The selectors' state but for each row's priority, as plain values."""
-    priorities = storage.priorities
+def describe(storage: Storage) -> dict[str, Any]:
+    """All but the rows, as plain values."""
+    fields, priorities = [column.field for column in storage.columns.values()], storage.priorities
     return {
+        "fields": [(f.key, f.shape, dtypes.label(f.dtype), f.role.name) for f in fields],
+        "cursors": storage.cursors_tensor.tolist(),
+        "episodes": storage.table.counts.tolist(),
+        "starts": survey.oldest_starts(storage).tolist(),
+        "random": storage.random.tolist(),
         "priorities": priorities and (priorities.alpha, float(priorities.state[TOP])),
         "progress": [(asdict(kind), state.tolist()) for kind, state in storage.progress.items()],
     }
 
 
-def _adopt(selectors: Mapping[str, Any], storage: Storage) -> None:
-    if priorities := selectors.get("priorities"):
+def restore(
+    described: Mapping[str, Any], fill: Fill, continue_episodes: bool, storage: Storage
+) -> None:
+    """Set up a new `storage`. If its rings are smaller, it gets the newest rows."""
+    cursors, random, episodes = (
+        torch.tensor(described[name], device=storage.device.torch)
+        for name in ("cursors", "random", "episodes")
+    )
+    starts = torch.tensor(described.get("starts", described["cursors"][1]), device=cursors.device)
+    starts = starts.where(cursors[0] - cursors[1] <= storage.size, cursors[0] - storage.size)
+    cursors[1].clamp_(min=cursors[0] - storage.size)
+    if not continue_episodes:
+        cursors[3] |= BROKEN
+    storage.cursors_tensor.copy_(cursors)
+    storage.random.copy_(random)
+    if priorities := described.get("priorities"):
         storage.prioritize().adopt(*priorities)
-    for kind, state in selectors.get("progress", ()):
+    for kind, state in described.get("progress", ()):
         storage.progress_of(Anchors(**kind)).copy_(torch.tensor(state, device="cpu"))
+    fill(storage)
+    survey.rebuild_table(storage, episodes, starts)
+
+
+def copy(source: Storage, target: Storage) -> None:
+    """A `Fill` from other storage, whose fields may be narrower."""
+    for old, new in zip(source.per_row().values(), target.per_row().values(), strict=True):
+        for _, piece in spans.pieces(target, new):
+            rows = spans.take(source, old, piece).view(old.dtype).to(new.dtype)
+            spans.put(target, new, piece, dtypes.carried(rows))
+
+
+def dump_rows(storage: Storage) -> dict[str, Any]:
+    """The live rows, env by env, as CPU tensors that `torch.load` accepts by default."""
+    rows, total = [], survey.rows(storage)
+    for tensor in storage.per_row().values():
+        dtype, done = dtypes.carrier(tensor.dtype), 0
+        rows.append(torch.empty((total, *tensor.shape[1:]), dtype=dtype, device="cpu"))
+        for _, piece in spans.pieces(storage, tensor):
+            rows[-1][done : (done := done + piece.rows)] = spans.take(storage, tensor, piece)
+    return {"flags": rows[0], "rows": rows[1:]}
+
+
+def load_rows(dumped: Mapping[str, Any], storage: Storage) -> None:
+    """A `Fill` from `dump_rows`, all of which must fit."""
+    given = [dumped["flags"], *dumped["rows"]]
+    for rows, tensor in zip(given, storage.per_row().values(), strict=True):
+        done = 0
+        for _, piece in spans.pieces(storage, tensor):
+            spans.put(storage, tensor, piece, rows[done : (done := done + piece.rows)].cpu())
 
 
 def widened(fields: Mapping[Key, Field], wider: Mapping[Any, torch.dtype]) -> dict[Key, Field]:
@@ -69,60 +103,11 @@ def widened(fields: Mapping[Key, Field], wider: Mapping[Any, torch.dtype]) -> di
     return result
 
 
-def copy(source: Storage, target: Storage) -> None:
-    """Fill a new `target`, which may have other rings and dtypes, with the newest rows."""
-    target.cursors_tensor.copy_(source.cursors_tensor)
-    head, tail = target.cursors_tensor[:2]
-    tail.clamp_(min=head - target.size)
-    target.random.copy_(source.random)
-    _adopt(_selectors(source), target)
-    for old, new in zip(_per_row(source), _per_row(target), strict=True):
-        for _, to, at in _runs(new, target, source):
-            new[to] = old[at]
-    survey.rebuild_table(target, source.table.counts)
-
-
-def dump(storage: Storage) -> dict[str, Any]:
-    """The live rows as CPU tensors, with only such values as `torch.load` accepts by default."""
-    rows = []
-    for tensor in map(dtypes.carried, _per_row(storage)):
-        shape = (survey.rows(storage), *tensor.shape[1:])
-        rows.append(torch.empty(shape, dtype=tensor.dtype, device="cpu"))
-        for to, at in _runs(tensor, storage):
-            rows[-1][to] = tensor[at]
-    fields = [column.field for column in storage.columns.values()]
-    return {
-        "fields": [(f.key, f.shape, dtypes.label(f.dtype), f.role.name) for f in fields],
-        "cursors": storage.cursors_tensor.tolist(),
-        "episodes": storage.table.counts.tolist(),
-        "random": storage.random.tolist(),
-        "flags": rows[0],
-        "rows": rows[1:],
-        **_selectors(storage),
-    }
-
-
 def fields_of(dumped: Mapping[str, Any], codecs: Mapping[Key, Encoding]) -> dict[Key, Field]:
     return {
         key: Field(key, shape, getattr(torch, dtype), codecs.get(key), Role[role])
         for key, shape, dtype, role in dumped["fields"]
     }
-
-
-def restore(dumped: Mapping[str, Any], storage: Storage) -> None:
-    """Fill a new `storage`. Envs start afresh after a load, so their next rows start episodes."""
-    cursors, random, episodes = (
-        torch.tensor(dumped[name], device=storage.device.torch)
-        for name in ("cursors", "random", "episodes")
-    )
-    cursors[3] |= BROKEN
-    storage.cursors_tensor.copy_(cursors)
-    storage.random.copy_(random)
-    _adopt(dumped, storage)
-    for rows, tensor in zip([dumped["flags"], *dumped["rows"]], _per_row(storage), strict=True):
-        for at, to in _runs(tensor, storage):
-            dtypes.carried(tensor)[to] = rows[at]
-    survey.rebuild_table(storage, episodes)
 
 
 def dump_codec(codec: Any) -> tuple[Any, ...]:

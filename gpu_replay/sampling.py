@@ -18,7 +18,7 @@ from .episodes import NEVER, Index, Queue, Rule
 from .errors import NotEnoughData, integer, real
 from .recipes import Arguments, Recipe, Request
 from .schema import accept_ids
-from .storage import Storage
+from .storage import MASSES, Storage
 from .writing import Writer
 
 MAX_PLANS = 256
@@ -184,7 +184,11 @@ class Reader:
             self.device.forbid_capture("the first sample of a kind")
             self._kinds[anchors] = Kind(self._storage, anchors)
         if anchors.by == PRIORITIZED:
-            self._storage.prioritize().fix(recipe.number)
+            priorities = self._storage.prioritize()
+            if priorities.alpha is None:
+                self.device.forbid_capture("the first prioritized sample")
+                self._storage.note_change([MASSES])
+            priorities.fix(recipe.number)
         return self._kinds[anchors]
 
     @property

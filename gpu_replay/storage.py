@@ -5,7 +5,9 @@ of env `e` has the id `p * num_envs + e` and lies in slot `e * size + p % size` 
 array. One spare slot at the end takes the writes that vectorized code cannot skip.
 """
 
-from collections.abc import Collection, Sequence
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +22,7 @@ from .memory import host_room
 from .priorities import Priorities
 from .schema import Field
 
+FLAGS, MASSES = "flags", "priorities"
 MAX_INDEXES = 4
 """So many queues are kept, and so many sum trees."""
 GPU_SHARE = 0.4
@@ -85,6 +88,10 @@ class Storage:
         """The backend's sum trees."""
         self.progress: dict[Anchors, torch.Tensor] = {}
         """How far `Online`, `Ordered` and `Epochs` have come: see `progress_of`."""
+        self.changes: defaultdict[Any, float] = defaultdict(float)
+        """Counts `note_change`. NaN, which equals no count, if a CUDA graph makes changes."""
+        self.saved: dict[str, Any] = {}
+        """What the last few checkpoints of these rows hold, by their tokens."""
         self.turnover = 0
         """No cursor has moved by more rows than this, graph replays aside."""
         self.appends_captured = False
@@ -133,6 +140,17 @@ class Storage:
             return env * self.size + pos % self.size
         offset = modulo(pos, self._size)
         return offset if self.num_envs == 1 else env * self._size + offset
+
+    def per_row(self) -> dict[Any, torch.Tensor]:
+        """What a copy of the rows must hold, in the order in which it is stored."""
+        tensors: dict[Any, torch.Tensor] = {FLAGS: self.flags_tensor}
+        tensors |= {key: column.tensor for key, column in self.columns.items()}
+        return tensors | ({MASSES: self.priorities.masses_tensor} if self.priorities else {})
+
+    def note_change(self, keys: Iterable[Any]) -> None:
+        """Old rows of these `per_row` tensors are about to change, so saved ones are outdated."""
+        for key in keys:
+            self.changes[key] += math.nan if self.device.capturing else 1
 
     def flag_operands(self, *bits: int) -> list[Array]:
         """NumPy takes longer to convert a Python number than to compare a small batch with it."""

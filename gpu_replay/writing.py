@@ -15,7 +15,7 @@ from .errors import Key, quote
 from .forms import Form, Layout
 from .reads import under
 from .schema import Field, Role, Shape, accept_ids, accept_priorities, as_array, flatten, keys_of
-from .storage import Storage, overflow
+from .storage import MASSES, Storage, overflow
 
 ROWS, TRANSITIONS, EPISODE, UPDATE = "rows", "transitions", "episode", "update"
 
@@ -102,8 +102,7 @@ class Writer:
                         raise forms.stack_error(form)
             except ValueError:
                 if fresh:
-                    self.backend, self.fields = None, {}
-                    self._forms.clear()
+                    self.release()
                 raise
             backend.storage.appends_captured |= device.capturing
 
@@ -146,6 +145,7 @@ class Writer:
                 for field, value in zip(form.inputs, values, strict=True)
             ]
             if values and 0 not in lead:
+                self.backend.storage.note_change([put.key for put in form.puts])
                 self.backend.update(form, values, ids, fault)
 
     @untraced
@@ -161,6 +161,7 @@ class Writer:
             if ids.ndim != 1:
                 ids, priorities = ids.reshape(-1), priorities.reshape(-1)
             if ids.shape[0]:
+                self.backend.storage.note_change([MASSES])
                 self.backend.reweigh(ids, priorities, fault)
 
     def _layout(self, kind: str, outline: Any) -> tuple[list[Key], Layout]:
@@ -240,6 +241,12 @@ class Writer:
         mask = inputs[-1].accept(mask, self.envs, remote, None)
         return [*(f.accept(v, lead, remote, mask) for f, v in zip(inputs, values)), mask]  # noqa: B905
 
+    def release(self) -> None:
+        """Be as before the first write."""
+        self.device.wait()
+        self.backend, self.fields = None, {}
+        self._forms.clear()
+
     def allocate(
         self, fields: dict[Key, Field], size: int, fill: Callable[[Storage], None] | None = None
     ) -> Backend:
@@ -249,6 +256,7 @@ class Writer:
         storage.random[0].fill_(self.key)
         if fill is not None:
             fill(storage)
+            self.device.wait()  # For all that uses any old storage, before that is given up.
         self.backend = self._make_backend(storage)
         self.fields, self.size = fields, size
         self._forms.clear()

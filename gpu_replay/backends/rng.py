@@ -2,8 +2,8 @@
 
 A draw takes a word per anchor, a second one each for `PerEpisode` and `Recent`, another each for a
 hindsight goal, and a last one that seeds its noise and shares out `Online`'s batch. Without
-replacement, one word seeds a shuffle in place of the anchors' words. A `read` takes none, unless it
-needs noise. Epoch `e` is shuffled by word `-1 - e`, which no draw reaches.
+replacement, `ROUNDS` words key a shuffle in place of the anchors' words. A `read` takes none,
+unless it needs noise. Epoch `e` takes its keys from word `-1 - e`, which no draw reaches.
 """
 
 import numpy as np
@@ -25,9 +25,9 @@ RECENT_SCALE = 2**20
 """`Recent` compares the envs' total weights as integers, with this for a weight of 1."""
 
 
-def mix(x: Array) -> Array:
-    """splitmix64's finalizer, in place on an int64 array."""
-    for shift, factor in ((30, MIX_1), (27, MIX_2), (31, None)):
+def mix(x: Array, steps: int = 3) -> Array:
+    """splitmix64's finalizer, in place on an int64 array. Two steps already settle the sign."""
+    for shift, factor in ((30, MIX_1), (27, MIX_2), (31, None))[:steps]:
         high = x >> shift
         high &= 2 ** (64 - shift) - 1  # Turns the signed shift into a logical one.
         x ^= high
@@ -41,7 +41,7 @@ def words_used(recipe: Recipe, batch_size: int) -> int:
     if anchors.given:
         return int(recipe.noisy)
     if not recipe.replace:
-        return 2
+        return ROUNDS + 1
     second = anchors.by == RECENT or (anchors.per_episode and not anchors.whole)
     return batch_size * (1 + second + bool(recipe.goals)) + 1
 

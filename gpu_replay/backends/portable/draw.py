@@ -11,7 +11,7 @@ from ...episodes import Queue
 from ...recipes import Arguments, Recipe
 from ...storage import Storage
 from ..interface import Faults, Indexes
-from ..rng import RECENT_SCALE, UNIT, words_used
+from ..rng import RECENT_SCALE, ROUNDS, UNIT, words_used
 from .anchors import episode_end, is_start, limits, offer
 from .tree import Tree, importance, locate
 from .turns import Shuffler, allot
@@ -117,7 +117,7 @@ class Drawer:
         elif self.recipe.replace:
             rank = modulo(words[:count], total)
         else:
-            rank = shuffled(xp, xp.arange(count) % total, total, words[:1])
+            rank = shuffled(xp, xp.arange(count) % total, total, words[:ROUNDS, None])
         env = 0 if self.single else xp.search(ends, rank)
         if recent:
             if not self.single:

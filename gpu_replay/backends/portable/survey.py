@@ -8,7 +8,7 @@ from ...anchors import PER_EPISODE, PRIORITIZED, Anchors
 from ...arrays import Array
 from ...episodes import FIRST, Queue, Rule
 from ...storage import Storage
-from .anchors import is_start, limits, offer
+from .anchors import episode_start, is_start, limits, offer
 from .record import Timeline, enqueue
 
 _CHUNK = 1 << 18
@@ -91,12 +91,24 @@ def build_queue(storage: Storage, rule: Rule) -> Queue:
     return queue
 
 
-def rebuild_table(storage: Storage, episodes: torch.Tensor) -> None:
-    """Fill the table of rows that were copied in, from envs that have had so many `episodes`."""
-    counts = storage.table.counts
-    _index(storage, storage.table)  # Only to learn how many of them are live.
-    counts.copy_(episodes - counts)
-    _index(storage, storage.table)
+def oldest_starts(storage: Storage) -> Array:
+    """Where each env's oldest episode began, evicted or not. A `period` is counted from there."""
+    xp, tail = storage.device.xp, storage.tail
+    start = xp.minimum(episode_start(xp, storage, xp.arange(storage.num_envs), tail), tail)
+    return xp.where(storage.opened <= tail, storage.opened, start)
+
+
+def rebuild_table(storage: Storage, episodes: torch.Tensor, starts: torch.Tensor) -> None:
+    """Fill the table of rows that were copied in.
+
+    Their envs have had so many `episodes`, and `starts` are their `oldest_starts`.
+    """
+    xp, table = storage.device.xp, storage.table
+    _index(storage, table)  # Only to learn how many of them are live.
+    table.counts.copy_(episodes - table.counts)
+    oldest = storage.slot(xp.arange(storage.num_envs), table.pushed)
+    _index(storage, table)
+    table.entries[oldest] = storage.device.view(starts)
 
 
 def _index(storage: Storage, queue: Queue) -> None:
@@ -106,8 +118,7 @@ def _index(storage: Storage, queue: Queue) -> None:
     head, tail = storage.head[env], storage.tail[env]
     longest_ring = storage.size if device.remote else int((head - tail).max())
     steps = max(_CHUNK // storage.num_envs, 1)
-    # Rows that are still to come will be counted off from the open episode's true start.
-    opened = tail if queue.rule.period == 1 else xp.minimum(tail, storage.opened[env])
+    opened = tail if queue.rule.period == 1 else oldest_starts(storage)[:, None]
     for start in range(0, longest_ring, steps):
         pos = tail + (xp.arange(min(steps, longest_ring - start)) + start)
         present = pos < head

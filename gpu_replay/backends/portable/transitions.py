@@ -92,7 +92,8 @@ class Transitions:
         if failed is not None:
             failed = xp.broadcast_to(failed, slots.shape).T
         if not view.stack:
-            return Rows(slots[0], *(x if x is None else x[:, 0] for x in (keep, failed)))
+            keep, failed = (x if x is None else x[:, 0] for x in (keep, failed))
+            return Rows(slots[0], keep, failed)
         return Rows(slots.T, keep, failed)
 
     def _returns(

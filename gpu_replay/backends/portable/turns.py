@@ -6,7 +6,7 @@ from ...anchors import ORDERED, Anchors
 from ...arrays import Array
 from ...episodes import Queue
 from ...storage import Storage
-from ..rng import hashed
+from ..rng import POSITIVE, ROUNDS, hashed
 from .anchors import offer
 from .words import shuffled
 
@@ -66,11 +66,14 @@ class Shuffler:
         state[:] = xp.where(enough, moved, state)
         if storage.device.remote or served + count > total:
             place = xp.arange(count) + served
-            return shuffled(xp, place % total, total, hashed(self._key, ~(epoch + place // total)))
+            return shuffled(xp, place % total, total, self._keys(epoch + place // total))
         # A shuffle costs hundreds of operations however few the ranks, so the host works ahead.
         known, start, block = self._block
         if known != epoch or not start <= served <= start + len(block) - count:
             place = np.arange(served, min(served + max(count, _AHEAD if served else 0), total))
-            start, block = served, shuffled(xp, place, total, hashed(self._key, ~epoch[None]))
+            start, block = served, shuffled(xp, place, total, self._keys(epoch[None]))
             self._block = epoch, start, block
         return block[served - start :][:count]
+
+    def _keys(self, epochs: Array) -> Array:
+        return hashed(hashed(self._key, ~epochs), self._xp.steps(0, ROUNDS)) & POSITIVE

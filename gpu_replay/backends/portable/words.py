@@ -7,7 +7,7 @@ import torch
 
 from ...arrays import Array, Namespace
 from ...device import Device
-from ..rng import GOLDEN, POSITIVE, ROUNDS, hashed, mix
+from ..rng import GOLDEN, POSITIVE, hashed, mix
 
 _AHEAD = 1 << 14
 
@@ -40,21 +40,21 @@ class Words:
         return hashed(key, self._device.xp.arange(count) + counter) & POSITIVE
 
 
-def shuffled(xp: Namespace, x: Array, total: Array, seeds: Array) -> Array:
-    """Where random permutations of `range(total)` take `x`. One seed, or one for each `x`.
+def shuffled(xp: Namespace, x: Array, total: Array, keys: Array) -> Array:
+    """Where random permutations of `range(total)` take `x`.
 
-    This is the swap-or-not shuffle: each round pairs x with `pivot - x`, and a coin per pair swaps
-    them. It needs no retries, and no memory that grows with `total`.
+    `keys` has a row of words for each round: one word, or one for each `x`. This is the
+    swap-or-not shuffle: a round pairs x with `key - x`, and a coin per pair swaps them. It needs
+    no retries, and no memory that grows with `total`.
     """
-    keys = hashed(seeds, xp.arange(2 * ROUNDS)[:, None])
-    factors, offsets = keys[:ROUNDS], keys[ROUNDS:]
-    for factor, offset, pivot in zip(factors, offsets, (offsets & POSITIVE) % total, strict=True):
+    sign, golden = xp.number(63), xp.number(GOLDEN)
+    for key, pivot in zip(keys, keys % total, strict=True):
         partner = pivot - x
-        partner += (partner >> 63) & total
+        partner += (partner >> sign) & total
         coin = xp.maximum(x, partner)
-        coin *= factor
-        coin += offset
-        x = x + ((partner - x) & (coin >> 63))
+        coin *= golden
+        coin += key
+        x = x + ((partner - x) & (mix(coin, 2) >> sign))
     return x
 
 

@@ -100,11 +100,11 @@ def _ranked(
     if DRAW.epochs:
         place = tl.load(io[0] + SERVED) + index
         seeds = hashed(tl.load(state), ~(tl.load(io[0] + EPOCH) + place // total))
-        rank = shuffled(place % total, total, seeds)
+        rank = shuffled(place % total, total, seeds, 0)
     elif DRAW.replace:
         rank = word(state, index) % total
     else:
-        rank = shuffled(index % total, total, word(state, 0))
+        rank = shuffled(index % total, total, tl.load(state), tl.load(state + 1))
     env = index * 0
     if DRAW.groups > 1:
         passed = (tl.cumsum(numbers, 0)[None, :] <= rank[:, None]) & enough

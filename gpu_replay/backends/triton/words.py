@@ -32,15 +32,14 @@ def unit(word: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def shuffled(x: tl.tensor, total: tl.tensor, seeds: tl.tensor) -> tl.tensor:
-    """`portable.words.shuffled`."""
+def shuffled(x: tl.tensor, total: tl.tensor, seed: tl.tensor, start: tl.tensor) -> tl.tensor:
+    """`portable.words.shuffled`, whose keys are the words of `seed` from number `start` on."""
     turn = tl.zeros((), tl.int64)
     while turn < ROUNDS:
-        offset = hashed(seeds, turn + ROUNDS)
-        partner = (offset & POSITIVE) % total - x
+        key = hashed(seed, start + turn) & POSITIVE
+        partner = key % total - x
         partner += tl.where(partner < 0, total, 0)
-        coin = tl.maximum(x, partner).to(tl.uint64) * hashed(seeds, turn).to(tl.uint64)
-        x = tl.where((coin + offset.to(tl.uint64)).to(tl.int64) < 0, partner, x)
+        x = tl.where(hashed(key, tl.maximum(x, partner)) < 0, partner, x)
         turn += 1
     return x
 

@@ -1,0 +1,204 @@
+"""Saving rows into a checkpoint's chunks, only those that it lacks, and reading them back."""
+
+import secrets
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import numpy as np
+import torch
+
+from .. import spans
+from ..backends.portable import survey
+from ..errors import CheckpointError
+from ..spans import Spans
+from ..storage import Storage
+from .folder import Folder
+from .progress import progress
+
+PARTS = 16
+"""Chunks per ring, unless that makes them too large or too small. A save rewrites the newest."""
+WORKERS = 4
+REMEMBERED = 8
+
+_T = TypeVar("_T")
+
+
+class Team(Protocol):
+    """The processes that save one checkpoint, a shard each."""
+
+    rank: int
+
+    def together(self, step: Callable[[], _T]) -> list[_T]:
+        """Run `step` in each process, and return all results. If one raises, all do."""
+
+
+class Alone:
+    rank = 0
+
+    def together(self, step: Callable[[], _T]) -> list[_T]:
+        return [step()]
+
+
+class Memory(NamedTuple):
+    """What a storage knows of a checkpoint that it was saved to, or loaded from."""
+
+    head: np.ndarray
+    changes: dict[Any, float]
+    stamps: dict[str, Any]
+
+
+class _Job(NamedTuple):
+    column: int
+    cell: str
+    piece: Spans
+    tensor: torch.Tensor
+
+
+def save(folder: Folder, described: dict[str, Any], storage: Storage | None, team: Team) -> None:
+    with ExitStack() as stack:
+
+        def begin() -> tuple[dict[str, Any], ...]:
+            folder.create()
+            stack.enter_context(folder.locked(writing=True))
+            folder.sweep()  # What killed saves left may be in the way.
+            stack.callback(_tidy, folder)
+            return folder.replaceable() or ()
+
+        older = team.together(begin if team.rank == 0 else tuple)[0]
+        token = secrets.token_hex(8)
+        shards = team.together(lambda: _write(folder, token, described, storage, older))
+
+        def commit() -> None:
+            for shard in shards:
+                for chunk in shard["chunks"]:
+                    if (folder.stamp(chunk) or (None,))[0] != chunk["bytes"]:
+                        raise CheckpointError(
+                            f"{folder.path / chunk['file']} is missing: every process must save "
+                            "to one folder that they all see"
+                        )
+            folder.commit(token, shards)
+
+        team.together(commit if team.rank == 0 else lambda: None)
+    if storage is not None:
+        _remember(folder, shards[team.rank], storage)
+
+
+def _tidy(folder: Folder) -> None:
+    """Whether or not the save went through, the manifest says which chunks are still needed."""
+    with suppress(OSError):  # The next save tries again.
+        folder.sweep()
+
+
+def _write(
+    folder: Folder,
+    token: str,
+    described: dict[str, Any],
+    storage: Storage | None,
+    older: Iterable[Mapping[str, Any]],
+) -> dict[str, Any]:
+    """Write the chunks that no older shard has, and return this one's entry in the manifest."""
+    shard = {"token": token, "buffer": described, "totals": survey.Totals()._asdict(), "chunks": []}
+    if storage is None:
+        return shard
+    chunks, todo = _plan(folder, storage, older)
+
+    def write(number: int, job: _Job, rows: torch.Tensor) -> dict[str, Any]:
+        bounds = torch.from_numpy(np.stack([job.piece.begin, job.piece.end]))
+        name = f"chunk-{token}-{job.column}-{number}.safetensors"
+        entry = folder.write_chunk(name, {"rows": rows, "spans": bounds})
+        return {"column": job.column, "cell": job.cell, "env": job.piece.env, **entry}
+
+    jobs = (
+        (i, job, spans.take(storage, job.tensor, job.piece).cpu()) for i, job in enumerate(todo)
+    )
+    sizes = [job.piece.rows * job.tensor[0].nbytes for job in todo]
+    with progress("Saving", sum(sizes), "B") as bar:
+        for entry, size in zip(_in_threads(write, jobs), sizes, strict=True):
+            chunks.append(entry)
+            bar.update(size)
+    return shard | {"totals": survey.totals(storage)._asdict(), "chunks": chunks}
+
+
+def _plan(
+    folder: Folder, storage: Storage, older: Iterable[Mapping[str, Any]]
+) -> tuple[list[dict[str, Any]], list[_Job]]:
+    """The chunks of an older shard that still hold, and those that are to be written."""
+    head = spans.cursors(storage)[1]
+    memory, have = Memory(head, {}, {}), {}
+    for shard in older:
+        if shard["token"] in storage.saved:
+            memory = storage.saved[shard["token"]]
+            have = {(chunk["column"], chunk["cell"]): chunk for chunk in shard["chunks"]}
+    # A later write may still give an env's newest row its action, and mark it as a last row.
+    outdated = np.where(head > memory.head, memory.head - 1, head)
+    kept, todo = [], []
+    for column, (key, tensor) in enumerate(storage.per_row().items()):
+        for cell, piece in spans.pieces(storage, tensor, PARTS):
+            if (
+                (old := have.get((column, cell)))
+                and storage.changes[key] == memory.changes.get(key, 0)
+                and not piece.within(outdated, head).rows
+                and folder.stamp(old) == memory.stamps[old["file"]]
+            ):
+                kept.append(old)
+            else:
+                todo.append(_Job(column, cell, piece, tensor))
+    return kept, todo
+
+
+def choose(folder: Folder, shard: int | None) -> dict[str, Any]:
+    """The manifest's entry for this shard, or for the only one."""
+    shards = folder.shards()
+    if shard is None and len(shards) == 1:
+        return shards[0]
+    if shard is None or shard not in range(len(shards)):
+        raise CheckpointError(
+            f"{folder.path} has {len(shards)} shards: expected shard= from 0 to "
+            f"{len(shards) - 1}, got {shard!r}"
+        )
+    return shards[shard]
+
+
+def read(
+    folder: Folder, chunks: list[Mapping[str, Any]]
+) -> Iterator[tuple[int, Spans, torch.Tensor]]:
+    """Each chunk's column, spans and rows, once its checksum has been found right."""
+    jobs = ((chunk,) for chunk in chunks)
+    with progress("Loading", sum(chunk["bytes"] for chunk in chunks), "B") as bar:
+        for tensors, chunk in zip(_in_threads(folder.read_chunk, jobs), chunks, strict=True):
+            yield chunk["column"], Spans(chunk["env"], *tensors["spans"].numpy()), tensors["rows"]
+            bar.update(chunk["bytes"])
+
+
+def fill(folder: Folder, shard: Mapping[str, Any], storage: Storage) -> None:
+    """A `moving.Fill`."""
+    tensors = list(storage.per_row().values())
+    placed = [0] * len(tensors)
+    for column, piece, rows in read(folder, shard["chunks"]):
+        placed[column] += spans.put(storage, tensors[column], piece, rows)
+    if set(placed) != {survey.rows(storage)}:
+        raise CheckpointError(f"{folder.path}: its chunks do not hold each live row once")
+    _remember(folder, shard, storage)
+
+
+def _remember(folder: Folder, shard: Mapping[str, Any], storage: Storage) -> None:
+    stamps = {chunk["file"]: folder.stamp(chunk) for chunk in shard["chunks"]}
+    head = np.array(shard["buffer"]["storage"]["cursors"][0])
+    storage.saved[shard["token"]] = Memory(head, dict(storage.changes), stamps)
+    if len(storage.saved) > REMEMBERED:
+        del storage.saved[next(iter(storage.saved))]
+
+
+def _in_threads(function: Callable[..., _T], jobs: Iterable[tuple[Any, ...]]) -> Iterator[_T]:
+    """`map`, with only a few jobs in memory at a time."""
+    with ThreadPoolExecutor(WORKERS) as pool:
+        running: deque[Future[_T]] = deque()
+        for job in jobs:
+            running.append(pool.submit(function, *job))
+            if len(running) > WORKERS:
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()
