@@ -481,6 +481,13 @@ def test_a_missing_mode_must_be_given():
     assert stored(buffer) == logged(envs)
 
 
+def test_metadata_that_another_vector_env_overwrote_does_not_mislead():
+    inner, buffer = vector(SAME), ReplayBuffer(300, num_envs=3, device="cpu")
+    inner.metadata = vector(NEXT).metadata
+    run(Record(inner, buffer), 5)
+    assert stored(buffer) == logged(inner)
+
+
 def test_what_cannot_be_recorded_is_refused_at_once():
     wordy = Counter()
     wordy.observation_space = spaces.Dict(mission=spaces.Text(9))
