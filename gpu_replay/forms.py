@@ -22,7 +22,7 @@ ENDING = 3
 
 _STEP_FLAGS = {("is_first",): "first", ("is_last",): "last", ("is_terminal",): "terminal"}
 _TRANSITION_FLAGS = {("next", "truncated"): "last", ("next", "terminated"): "terminal"}
-_RESERVED = {
+RESERVED = {
     *("id", "valid", "weight", "bootstrap", "next", "terminated", "truncated"),
     *("is_first", "is_last", "is_terminal"),
 }
@@ -200,7 +200,7 @@ def _refuse_unknown(keys: Sequence[Key], fields: Mapping[Key, Field]) -> None:
 
 def _refuse_reserved(keys: Mapping[Key, int]) -> None:
     for key in keys:
-        if key[0] in _RESERVED:
+        if key[0] in RESERVED:
             raise ValueError(
                 f"{quote(key)}: a batch has a key of this name, so a field cannot. Rows are marked "
                 "by 'is_first', 'is_last' and 'is_terminal'; add_transition takes 'terminated' and "

@@ -53,7 +53,8 @@ WEIGHT = ("weight",)
 class Recipe:
     """A batch of windows, or with `n_step` one of transitions.
 
-    Its outputs are the five marks, then any of RELABELLED and WEIGHT, the sums, and the fetches.
+    Its outputs are the five marks, then any of RELABELLED, "steps" and WEIGHT, the sums, and the
+    fetches.
     """
 
     anchors: Anchors
@@ -68,6 +69,7 @@ class Recipe:
     number: float = 0.0
     """`Prioritized`'s alpha, or the rate at which `Recent` decays."""
     goals: Goals | None = None
+    with_steps: bool = False
 
     @cached_property
     def length(self) -> int:
@@ -80,6 +82,8 @@ class Recipe:
         marks = dict(_TRANSITION_MARKS if self.n_step else _WINDOW_MARKS)
         if self.goals:
             marks[RELABELLED] = torch.bool
+        if self.with_steps:
+            marks["steps",] = torch.int64
         if self.anchors.by == PRIORITIZED:
             marks[WEIGHT] = torch.float32
         return marks
@@ -190,6 +194,7 @@ def transitions(
     n_step: int,
     fields: Entries | None,
     hindsight: tuple[Any, ...] | None,
+    with_steps: bool,
     choice: Choice,
 ) -> Recipe:
     n_step, (by, number) = integer("n_step", n_step), choice
@@ -224,7 +229,8 @@ def transitions(
         ahead = NEVER if goals.strategy == "final" else ahead
     anchors = Anchors(2, behind=made.behind, ahead=ahead, by=by)
     parts = anchors, tuple(fetches), tuple(made.views)
-    return _checked(Recipe(*parts, n_step=n_step, sums=tuple(sums), number=number, goals=goals))
+    recipe = Recipe(*parts, n_step=n_step, sums=tuple(sums), number=number, goals=goals)
+    return _checked(replace(recipe, with_steps=bool(with_steps)))
 
 
 Request = tuple[Any, ...]

@@ -72,6 +72,7 @@ class Source(abc.ABC):
         gamma: float = 0.99,
         fields: Fields = None,
         hindsight: Hindsight | None = None,
+        with_steps: bool = False,
         by: Selector | None = None,
         out: TensorDict | None = None,
     ) -> TensorDict:
@@ -84,6 +85,7 @@ class Source(abc.ABC):
             fields: What the batch holds in place of all fields. Each entry stands on the levels
                 of its field, and a stack or a shift also under `next`, as seen from that row.
             hindsight: Replace goals by ones that were achieved.
+            with_steps: Add k to the batch, as `steps`.
             by: A selector, such as `Prioritized()`, in place of uniform draws.
 
         Raises:
@@ -94,7 +96,7 @@ class Source(abc.ABC):
             if not isinstance(hindsight, Hindsight):
                 raise ValueError(f"hindsight: expected None or a Hindsight, got {hindsight!r}")
             goals = (hindsight.strategy, hindsight.ratio, hindsight.goal, hindsight.achieved)
-        request = ("sample_transitions", n_step, _reads(fields), goals, choice_of(by))
+        request = ("sample_transitions", n_step, _reads(fields), goals, with_steps, choice_of(by))
         arguments = Arguments(gamma, by.beta if isinstance(by, Prioritized) else None)
         batch = self._sample(request, batch_size, arguments, out)
         if hindsight is None:

@@ -91,7 +91,10 @@ def calls(buffer):
         "per_episode": (lambda: buffer.sample(8, 4, by=PerEpisode()), tally + WINDOWS),
         "reads": (lambda: buffer.sample(8, 4, fields=reads), tally + WINDOWS),
         "transitions": (lambda: buffer.sample_transitions(8), tally + TRANSITIONS),
-        "n_step": (lambda: buffer.sample_transitions(8, n_step=3), tally + TRANSITIONS),
+        "n_step": (
+            lambda: buffer.sample_transitions(8, n_step=3, with_steps=True),
+            tally + TRANSITIONS,
+        ),
         "episodes": (lambda: buffer.sample_episodes(2, 100, replace=False), tally + WINDOWS),
         "read": (lambda: buffer.read(ids[:, 0], 3, pad="zero", shift=shift), WINDOWS),
         "burn_in": (lambda: buffer.sample(8, 4, burn_in=2), tally + WINDOWS),
@@ -133,5 +136,8 @@ def packed_calls(like):
         "packed add_transition": (lambda: buffer.add_transition(pair), judged),
         "packed update": (lambda: buffer.update(ids, latents), ["inspect", *UPDATE]),
         "online": (lambda: buffer.sample(8, 2, by=Online()), ["allot", *tally, *WINDOWS]),
-        "hindsight": (lambda: buffer.sample_transitions(8, hindsight=goals), tally + TRANSITIONS),
+        "hindsight": (
+            lambda: buffer.sample_transitions(8, hindsight=goals, with_steps=True),
+            tally + TRANSITIONS,
+        ),
     }

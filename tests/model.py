@@ -172,6 +172,7 @@ class Model:
                 ("next", "terminated"): end.terminal,
                 ("next", "truncated"): end.last and not end.terminal,
                 "bootstrap": 0.0 if end.terminal else gamma ** len(later),
+                "steps": len(later),
                 "id": row.id,
                 "valid": True,
             }

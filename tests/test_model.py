@@ -311,7 +311,7 @@ class History(RuleBasedStateMachine):
     @rule(n_step=st.sampled_from([1, 1, 2, 3, 20]), by=selectors)
     def sample_transitions(self, n_step, by):
         transitions = self.model.transitions(n_step, 0.5)
-        options = {"n_step": n_step, "gamma": 0.5, "by": by}
+        options = {"n_step": n_step, "gamma": 0.5, "with_steps": True, "by": by}
         if not self.drawable(transitions, by):
             self.refuses(NotEnoughData, "sample_transitions", 2, **options)
             return
@@ -357,7 +357,7 @@ class History(RuleBasedStateMachine):
             self.refuses(NotEnoughData, "sample_transitions", 2, hindsight=hindsight)
             return
         count = 20_000 if self.target is NUMPY else self.count
-        batch = self.call("sample_transitions", count, hindsight=hindsight)
+        batch = self.call("sample_transitions", count, hindsight=hindsight, with_steps=True)
         seen = set(zip(batch["id"].tolist(), map(tuple, batch["obs"].tolist()), strict=True))
         allowed = {(i, goal) for i in goals for goal in goals[i]}
         assert seen == allowed if self.target is NUMPY else seen <= allowed

@@ -1,14 +1,11 @@
 """From a TorchRL collector into a buffer, and on to a loss. It takes only TensorDict."""
 
-import math
+from typing import Any
 
-import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 
-from ..backends.portable.anchors import episode_end, pushes_through
 from ..buffer import ReplayBuffer
-from ..device import untraced
 from ..errors import quote, real
 from ..hindsight import Hindsight
 from ..mixing import Mixture
@@ -85,18 +82,14 @@ def sample(
     if gamma is None and n_step != 1:
         raise ValueError(f"gamma: expected the loss's discount for n_step={n_step}, got None")
     gamma = 1.0 if gamma is None else gamma
-    batch = source.sample_transitions(
-        batch_size, n_step=n_step, gamma=gamma, fields=fields, hindsight=hindsight, by=by
-    )
-    arrival, bootstrap = batch.get("next"), batch.pop("bootstrap")
-    if n_step == 1:
-        steps = torch.ones_like(batch.get("id"))
-    else:
-        for key in map(as_key, arrival.keys(include_nested=True)):
-            if key[-1] == "reward" and key[0] != "reward":
-                raise ValueError(f"{quote(('next', *key))}: n_step sums only ('next', 'reward')")
-        steps = _steps(source, batch.get("id"), bootstrap, int(n_step), gamma)
-    batch.set("steps_to_next_obs", steps[:, None])
+    options: Any = {"n_step": n_step, "gamma": gamma, "fields": fields, "hindsight": hindsight}
+    batch = source.sample_transitions(batch_size, with_steps=True, by=by, **options)
+    arrival = batch.get("next")
+    for key in map(as_key, arrival.keys(include_nested=True) if n_step > 1 else ()):
+        if key[-1] == "reward" and key[0] != "reward":
+            raise ValueError(f"{quote(('next', *key))}: n_step sums only ('next', 'reward')")
+    del batch["bootstrap"]
+    batch.set("steps_to_next_obs", batch.pop("steps")[:, None])
     terminated, truncated = arrival.get("terminated")[:, None], arrival.get("truncated")[:, None]
     arrival.set("terminated", terminated).set("truncated", truncated)
     arrival.set("done", terminated | truncated)
@@ -130,42 +123,3 @@ def update_priorities(
         )
     errors = errors.detach().reshape(*ids.shape, -1).abs().amax(-1).float()
     source.update_priorities(ids, errors + real("eps", eps, 0, 1e30))
-
-
-@untraced
-def _steps(
-    source: ReplayBuffer | Mixture,
-    ids: torch.Tensor,
-    bootstrap: torch.Tensor,
-    n_step: int,
-    gamma: float,
-) -> torch.Tensor:
-    """How many rows each `next` lies beyond its anchor."""
-    if isinstance(source, Mixture):
-        shares = zip(source.buffers, ids.split(source.shares(len(ids))), strict=True)
-        count = len(source.buffers)
-        left = torch.cat([_rows_left(buffer, own // count) for buffer, own in shares if len(own)])
-    else:
-        left = _rows_left(source, ids)
-    steps = torch.where(ids < 0, 1, left.clamp(1, n_step))
-    if not 0 < (factor := float(np.float32(gamma))) < 1:
-        return steps
-    # Another thread may have made the episode longer since the draw. `bootstrap` is of the draw
-    # itself, and tells the steps, to within its rounding, wherever a loss depends on them.
-    told, rounding = bootstrap.double().log() / math.log(factor), 2**-23 / -math.log(factor)
-    stale = (bootstrap >= torch.finfo(torch.float32).tiny) & (
-        (steps - told).abs() > told * rounding
-    )
-    return torch.where(stale, told.round().long(), steps)
-
-
-def _rows_left(buffer: ReplayBuffer, ids: torch.Tensor) -> torch.Tensor:
-    """How many rows of its episode follow each of these."""
-    device, backend = buffer._device, buffer._writer.backend
-    assert backend is not None
-    storage, xp = backend.storage, device.xp
-    with device:
-        rows = device.view(ids.clamp(min=0))
-        env, pos = rows % storage.num_envs, rows // storage.num_envs
-        number = pushes_through(xp, storage, storage.table, env, pos)
-        return torch.as_tensor(episode_end(xp, storage, env, pos, number) - 1 - pos)

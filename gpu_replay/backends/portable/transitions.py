@@ -67,6 +67,8 @@ class Transitions:
             if goals.strategy != "final":
                 goal = last - (words >> xp.number(COIN_BITS)) % xp.maximum(last - after, one)
             slots.append(storage.slot(env, goal))
+        if recipe.with_steps:
+            marks.append((later - pos) * valid)
         if weight is not None:
             marks.append(weight)
         return marks + sums, [

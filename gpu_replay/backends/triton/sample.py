@@ -67,7 +67,14 @@ class TritonSampler:
             widths = tuple(fetch.column.field.width for fetch in recipe.sums)
             rest = (recipe.n_step, used, views, decay, threshold, rewards, draw, planes, widths)
             self._draw = Launch(
-                device, transitions, blocks(count, most), *common, *rest, strategy, most
+                device,
+                transitions,
+                blocks(count, most),
+                *common,
+                *rest,
+                strategy,
+                recipe.with_steps,
+                most,
             )
         else:
             steps = 4 if recipe.length <= 8 else 32

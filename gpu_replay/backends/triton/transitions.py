@@ -11,7 +11,7 @@ from .views import view
 from .words import word
 
 COIN_BITS, COIN = map(tl.constexpr, (hindsight.COIN_BITS, 2**hindsight.COIN_BITS - 1))
-FUTURE, FINAL, EPISODE = map(tl.constexpr, range(len(hindsight.STRATEGIES)))
+FINAL, EPISODE = (tl.constexpr(hindsight.STRATEGIES.index(name)) for name in ("final", "episode"))
 
 
 @triton.jit(
@@ -38,6 +38,7 @@ def transitions(
     PLANES: tl.constexpr,
     WIDTHS: tl.constexpr,
     STRATEGY: tl.constexpr,
+    WITH_STEPS: tl.constexpr,
     ANCHORS: tl.constexpr,
 ) -> None:
     """`io` is the scratch, the queue, the marks, and a sum for each of `rewards`.
@@ -97,6 +98,8 @@ def transitions(
             after = tl.maximum(episode_start(ring, env, pos), tl.load(cursor(ring, TAIL, env)))
         if STRATEGY != FINAL:
             goal -= (bits >> COIN_BITS) % tl.maximum(goal - after, 1)
+    if WITH_STEPS:
+        tl.store(io[10 if STRATEGY >= 0 else 9] + index, tl.where(ok, steps, 0), inside)
     if DRAW.weighted:
         tl.store(io[SUMS - 1] + index, weight(io[0], anchor, plan), inside)
     origins = (pos, pos + steps, goal)

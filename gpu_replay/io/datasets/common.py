@@ -14,7 +14,7 @@ import numpy as np
 from ...buffer import ReplayBuffer
 from ...codecs import FrameStack
 from ...errors import Key, quote
-from ...forms import _RESERVED
+from ...forms import RESERVED
 from ...reads import under
 from ...schema import Flag, as_array, as_key, flatten, keys_of
 from ..progress import progress
@@ -96,7 +96,7 @@ def leaves(nested: Any) -> dict[Key, Any]:
 
 def field_key(key: Key, renames: Mapping[str, str]) -> Key:
     """The field for a format's key. A name that is taken gets an underscore."""
-    taken = key[0] in _RESERVED or key[0] in renames.values()
+    taken = key[0] in RESERVED or key[0] in renames.values()
     return (renames.get(key[0], key[0] + "_" * taken), *key[1:])
 
 
