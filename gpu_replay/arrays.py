@@ -80,6 +80,7 @@ class Numpy:
     take = staticmethod(np.ndarray.__getitem__)
     put = staticmethod(np.ndarray.__setitem__)
     put_max = staticmethod(np.maximum.at)
+    copy = staticmethod(np.ndarray.copy)
     expm1 = np.expm1
     larger = max
     """Of two single numbers."""
@@ -185,6 +186,7 @@ class Torch:
     stack = staticmethod(torch.stack)
     broadcast_to = staticmethod(torch.broadcast_to)
     take = rows = staticmethod(torch.Tensor.__getitem__)
+    copy = staticmethod(torch.clone)
     expm1 = staticmethod(torch.expm1)
     larger = staticmethod(torch.maximum)
     clear = staticmethod(torch.Tensor.zero_)

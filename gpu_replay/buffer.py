@@ -46,7 +46,7 @@ class ReplayBuffer(Source):
         num_envs: The leading dimension of every value. None is one env and no such dimension.
         device: By default CUDA where there is one, else the CPU.
         seed: By default a draw from torch's global generator. One seed gives the same batches on
-            every device and backend.
+            every device and backend, but for noise and weighted draws.
         codecs: For each field that is to take less room, a `Quantize`, a `Narrow`, a `OneHot` or a
             `FrameStack`.
         host: Fields that a GPU keeps in pinned host memory, where the same kernels read them.

@@ -59,7 +59,7 @@ def _(*arguments: Any) -> None:
 
 
 @torch.compiler.assume_constant_result
-def _prepare(name: str, request: Request) -> tuple[Any, ...]:
+def _prepare(name: str, layout: str, request: Request) -> tuple[Any, ...]:
     """Runs for real while the caller is traced, so lasting state stays out of any graph's pool."""
     handle = _HANDLES[name]
     recipe = handle.reader.prepare(request)
@@ -97,7 +97,7 @@ def sample(
     handle: Handle, request: Request, batch_size: int, arguments: Arguments, out: Any
 ) -> TensorDict:
     """The traced counterpart of `Reader.sample`."""
-    ticket, groups, outputs = _prepare(handle.name, _constant(request))
+    ticket, groups, outputs = _prepare(handle.name, handle.reader.layout, _constant(request))
     device = handle.token.device
     tensors = []
     keys = [(*key,) for key, _, _ in outputs]  # Copies, since Dynamo cannot guard the originals.

@@ -1,8 +1,11 @@
 """The device of a buffer: its memory, its one lock, its streams, and errors that it reports."""
 
 import math
+import sys
 import threading
+import traceback
 from collections.abc import Callable
+from types import FrameType
 from typing import Any, TypeVar
 
 import numpy as np
@@ -10,9 +13,12 @@ import torch
 
 from . import dtypes
 from .arrays import Array, Namespace, Numpy, Torch
+from .errors import NotEnoughData
 from .memory import mapped_zeros
 
 ALIGNMENT = 16
+_REFUSALS = (ValueError, NotEnoughData)
+"""These are raised only where nothing is half done."""
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
@@ -60,26 +66,51 @@ class Device:
         self._last: torch.cuda.Stream | None = None
         self._last_raw = -1
         self._outer = -1
-        self._lock = threading.Lock()
-        self._turnstile = threading.Lock()
+        self._lock: Any = threading.RLock()
+        self._turnstile = threading.RLock()
+        self._caller: FrameType | None = None
+        self.recover: Callable[[], Callable[[], None] | None] = lambda: None
+        """A weak reference to what puts the state right after a call that was cut short."""
 
     def __enter__(self) -> None:
+        if self._lock._is_owned():
+            self._reclaim()
         # A waiting thread holds the turnstile, so a thread in a tight loop cannot starve it.
         with self._turnstile:
             self._lock.acquire()
+        self._caller = sys._getframe(1)
         if self.cuda:
             try:
                 self._enter_cuda()
             except BaseException:
-                self.__exit__()
+                self.__exit__(None)
                 raise
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *rest: object) -> None:
         try:
+            if kind and kind not in _REFUSALS:
+                self._recover()
             if self.cuda:
                 torch.cuda._maybe_exchange_device(self._outer)
         finally:
+            self._caller = None
             self._lock.release()
+
+    def _recover(self) -> None:
+        if not self.capturing and (recover := self.recover()):
+            recover()
+
+    def _reclaim(self) -> None:
+        """This thread holds the lock: in a call further up its stack, or since an interrupt."""
+        edges = (Device.__enter__.__code__, Device.__exit__.__code__)
+        outer = traceback.walk_stack(sys._getframe(2))
+        if any(frame is self._caller or frame.f_code in edges for frame, _ in outer):
+            raise RuntimeError(
+                "the buffer is in the middle of a call that a signal handler has interrupted. "
+                "Let the handler set a flag or raise, and save from the loop or in `finally`"
+            )
+        self._recover()
+        self._lock.release()
 
     def _enter_cuda(self) -> None:
         # torch.cuda.device and torch.cuda.current_stream wrap these calls at ten times their cost.

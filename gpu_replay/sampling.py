@@ -93,6 +93,8 @@ class Reader:
         self._kinds: dict[Anchors, Kind] = {}
         self._writer = writer
         self._plans: dict[tuple[Request, int], Plan] = {}
+        self.layout = ""
+        """Changes with the fields, so that compiled code is compiled again."""
         self._clock = itertools.count(1)
 
     @untraced
@@ -155,6 +157,7 @@ class Reader:
         """The storage was replaced."""
         self._plans.clear()
         self._kinds.clear()
+        self.layout = repr([(key, str(f), f.role) for key, f in self._writer.fields.items()])
 
     def _recipe(self, request: Request) -> tuple[Backend, Recipe]:
         backend = self._writer.backend

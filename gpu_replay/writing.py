@@ -1,5 +1,6 @@
 """Checks a write whole, and only then hands it to the backend."""
 
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -258,6 +259,7 @@ class Writer:
             fill(storage)
             self.device.wait()  # For all that uses any old storage, before that is given up.
         self.backend = self._make_backend(storage)
+        self.device.recover = weakref.WeakMethod(self.backend.recover)
         self.fields, self.size = fields, size
         self._forms.clear()
         return self.backend

@@ -122,6 +122,19 @@ def test_beta_changes_without_recompiling(target, kind):
             torch.testing.assert_close(compiled(buffer, kind(beta)), call(twin, beta))
 
 
+def test_a_compiled_call_follows_a_change_of_the_fields(target):
+    buffer, other = target.buffer(4), target.buffer(4)
+    buffer.add({"a": np.uint8(1), "b": np.uint8(2), "is_last": False})
+    other.add({"b": 3.5, "a": 400.5, "is_last": False})
+    compiled = torch.compile(lambda: buffer.sample(1, 1)["a"], fullgraph=True, backend="aot_eager")
+    assert compiled().item() == 1
+    buffer.resize(4, dtypes={"a": torch.float32})
+    buffer.update([0], {"a": [300.5]})
+    assert compiled().item() == 300.5
+    buffer.load_state_dict(other.state_dict())
+    assert compiled().item() == 400.5
+
+
 def test_a_compiled_call_raises_as_an_eager_one_does(target):
     buffer = make(target)
     compiled = torch.compile(lambda: buffer.sample(2, 9), fullgraph=True, backend="aot_eager")
@@ -145,7 +158,7 @@ def test_writes_break_the_graph_and_run_as_usual(target):
 def test_the_op_declares_what_it_changes(target):
     buffer = make(target)
     request = ("read", 2, False, None, (), None, 0, False, ("uniform", 0.0))
-    ticket, _, outputs = compiling._prepare(buffer._handle.name, request)
+    ticket, _, outputs = compiling._prepare(buffer._handle.name, "", request)
     out = [
         torch.zeros((1, *shape[1:]), dtype=dtype, device=target.device)
         for _, shape, dtype in outputs

@@ -91,13 +91,13 @@ def test_a_repeated_launch_passes_the_addresses_that_the_first_did(driver):
     from gpu_replay.device import Device
 
     memory = torch.zeros(64, dtype=torch.int32)
-    fixed = ((0, 1), 5, 7, (memory[16:],), memory[32:], memory[48:], ())
+    fixed = ((0, 1), 5, 7, (memory[16:],), memory[32:], memory[32:], memory[48:], ())
     launch = Launch(Device("meta"), scatter, 3, *fixed)
     for start in (0, 0, 1, 1):
         launch((memory[start:],))
-    first, again, unaligned, unaligned_again = (call[-8:] for call in driver.arguments)
+    first, again, unaligned, unaligned_again = (call[-9:] for call in driver.arguments)
     base = memory.data_ptr()
-    assert again == ((base,), (0, 1), 5, 7, (base + 64,), base + 128, base + 192, ())
+    assert again == ((base,), (0, 1), 5, 7, (base + 64,), base + 128, base + 128, base + 192, ())
     assert unaligned_again == ((base + 4,), *again[1:])
     assert [first[0][0].data_ptr(), unaligned[0][0].data_ptr()] == [base, base + 4]
 

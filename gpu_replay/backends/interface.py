@@ -50,6 +50,9 @@ class Backend(Protocol):
     def reweigh(self, ids: Array, priorities: Array, fault: Fault) -> None:
         """`update` for the storage's priorities. Both arguments are vectors."""
 
+    def recover(self) -> None:
+        """A call was cut short, as by Ctrl-C. Finish or undo any append, and repair the rest."""
+
     def tree(self, anchors: Anchors) -> Index:
         """A new sum tree over these anchors. It catches up with the rows whenever it draws."""
 

@@ -56,6 +56,11 @@ class Shard(ReplayBuffer):
         super().__init__(capacity, **options)
         self._group, self._writer.key = group, key_of(key_of(rank) ^ self._writer.key)
 
+    def __getstate__(self) -> dict[str, Any]:
+        if self._group is not None:
+            raise TypeError("a Shard with a process group cannot be copied: use save or state_dict")
+        return super().__getstate__()
+
     def ready(self, length: int, **options: Any) -> bool:
         """Whether `can_sample` holds on every rank."""
         able = torch.tensor(int(self.can_sample(length, **options)), device=self.device)

@@ -197,7 +197,11 @@ def _in_threads(function: Callable[..., _T], jobs: Iterable[tuple[Any, ...]]) ->
     with ThreadPoolExecutor(WORKERS) as pool:
         running: deque[Future[_T]] = deque()
         for job in jobs:
-            running.append(pool.submit(function, *job))
+            try:
+                running.append(pool.submit(function, *job))
+            except RuntimeError:  # Python is exiting, and starts no more threads.
+                running.append(Future())
+                running[-1].set_result(function(*job))
             if len(running) > WORKERS:
                 yield running.popleft().result()
         while running:

@@ -1,5 +1,6 @@
 """Shards in real processes, joined by gloo on the loopback interface."""
 
+import copy
 import datetime
 import os
 import signal
@@ -71,6 +72,8 @@ def streams(rank):
         drawn.append(gathered(buffer.sample(32, 1)["id"].tolist()))
     assert all(first != second for first, second in drawn)
     assert drawn[1] == drawn[2]
+    with pytest.raises(TypeError, match="process group"):
+        copy.deepcopy(Shard(4, group=dist.new_group([0, 1])))
 
 
 def test_each_rank_has_its_own_stream_from_one_seed(run):

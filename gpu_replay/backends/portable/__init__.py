@@ -33,6 +33,9 @@ class PortableBackend:
     def reweigh(self, ids: Array, priorities: Array, fault: Fault) -> None:
         self._writer.reweigh(ids, priorities, fault)
 
+    def recover(self) -> None:
+        self._writer.recover()
+
     def tree(self, anchors: Anchors) -> Tree:
         return Tree(self.storage, anchors)
 

@@ -84,6 +84,12 @@ class Tree(Index):
             node += xp.first(hits)
         return node.clamp(max=self._storage.spare - 1) if remote else node
 
+    def reset(self) -> None:
+        """Be as new, so that the next draw builds everything again."""
+        for tensor in self.tensors:
+            tensor.zero_()
+        self._stale, self._turnover = [], -NEVER
+
     def update(self, slots: Array, masses: Array) -> None:
         """The masses of these slots have changed."""
         self._levels[0][slots] = masses * self._starts[slots]

@@ -12,6 +12,7 @@ from ...forms import Form, inner_ends, stack_error
 from ...priorities import ALPHA, CEILING, SCALE, TOP
 from ...schema import Flag, not_binary
 from ...storage import Storage
+from .anchors import pushes_through
 from .continuity import continuity, frame
 from .record import Instant, Timeline, record
 
@@ -21,6 +22,9 @@ class PortableWriter:
         self.storage, self.device = storage, storage.device
         self._timeline = Timeline(self.device.xp)
         self._single = storage.num_envs == 1 and not self.device.remote
+        self._undo: tuple[Array, int] | None = None
+        """While an append is under way: the cursors before it, and the most rows that it adds."""
+        self._cursors = self.device.view(storage.cursors_tensor)
         with torch.inference_mode(False):
             self._envs = self.device.xp.arange(storage.num_envs)
 
@@ -71,6 +75,7 @@ class PortableWriter:
             broken = refused & time.final(present)
             xp.put(storage.closed, env, xp.take(storage.closed, env) | broken * BROKEN)
             present = present & ~refused
+        self._undo = self.device.xp.copy(self._cursors), (steps or 1) * (2 if form.links else 1)
         if form.links:
             targets = self._transitions(xp, time, env, first, last, terminal, present)
         else:
@@ -89,6 +94,24 @@ class PortableWriter:
                 xp.put(column.array, slots[:, :1] if front else slots[:, -1:], column.field.blank)
                 slots = slots[:, front : slots.shape[1] - back]
             xp.put(column.array, slots, column.field.blank if source is None else values[source])
+        self._undo = None
+
+    def recover(self) -> None:
+        """Undo an append. The rows that it may have overwritten are evicted."""
+        storage, xp = self.storage, self.device.xp
+        if self._undo is not None:
+            self._cursors[:], most = self._undo
+            head = storage.head
+            storage.tail[:] = xp.minimum(xp.maximum(storage.tail, head + most - storage.size), head)
+            storage.closed |= BROKEN
+            for queue in storage.queues.values():
+                queue.pushed[:] = pushes_through(xp, storage, queue, self._envs, head - 1) * (
+                    head > 0
+                )
+            self._undo = None
+        xp.clear(storage.claims)
+        for tree in storage.trees.values():
+            tree.reset()
 
     def _transitions(
         self,
@@ -156,6 +179,7 @@ class PortableWriter:
         mass = masses[slots]  # Without those that were dropped.
         state[TOP] = xp.larger(xp.most(mass), state[TOP])
         for tree in storage.trees.values():
+            tree.captured |= self.device.capturing
             tree.update(slots, mass)
 
     def _slots(self, ids: Array, refused: Array | None) -> Array:

@@ -54,6 +54,9 @@ class TritonBackend:
     def reweigh(self, ids: Array, priorities: Array, fault: Fault) -> None:
         self._forest.reweigh(ids, priorities, fault)
 
+    def recover(self) -> None:
+        self._writer.recover()
+
     def tree(self, anchors: Anchors) -> Tree:
         return Tree(self._forest, anchors)
 

@@ -42,6 +42,7 @@ def record(
     lanes: tl.int64,
     steps: tl.int64,
     verdict: tl.tensor,
+    recorded: tl.tensor,
     priorities: tl.tuple,
     FLAGS: tl.constexpr,
     QUEUES: tl.constexpr,
@@ -57,6 +58,8 @@ def record(
     `priorities` is empty, or the masses and their state.
     """
     ring = (books[0], books[1], books[2], num_envs, size)
+    if tl.program_id(0) == 0:
+        tl.store(recorded, 1)
     # Even per-env values fill the whole block. Given columns, Triton 3.6 picks a layout that has
     # each thread scan all of time by itself.
     offset = tl.zeros((LANES, TIMES), tl.int64) + tl.arange(0, TIMES)[None, :]

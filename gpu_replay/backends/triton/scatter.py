@@ -15,6 +15,7 @@ def scatter(
     steps: tl.int64,
     columns: tl.tuple,
     verdict: tl.tensor,
+    recorded: tl.tensor,
     fault: tl.tensor,
     STORES: tl.constexpr,
 ) -> None:
@@ -25,6 +26,7 @@ def scatter(
         report(fault, refused)
         tl.debug_barrier()
         tl.store(verdict, 0)
+        tl.store(recorded, 0)
     rows = lanes * steps
     for i in tl.static_range(len(STORES)):
         count = tile_count(rows, part(STORES[i].tile))

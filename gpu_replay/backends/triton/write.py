@@ -28,6 +28,9 @@ class TritonWriter:
         self.storage = storage
         self._verdict = storage.device.zeros((1,), torch.int32)
         """Set by `inspect` to refuse the write under way."""
+        self._recorded = storage.device.zeros((1,), torch.int32)
+        """Set by `record` and cleared by `scatter`, since the host may not know which have run."""
+        self._pending: tuple[_Plan, tuple[torch.Tensor, ...]] | None = None
         self._plans: dict[Any, _Plan] = {}
 
     def write(self, form: Form, values: list[Array], steps: int | None, fault: Fault) -> None:
@@ -45,14 +48,24 @@ class TritonWriter:
                 self._plans.clear()
             raw = [entry[0] for entry in layout]
             plan = self._plans[key] = _Plan(
-                storage, form, tensors, raw, steps, self._verdict, fault
+                storage, form, tensors, raw, steps, (self._verdict, self._recorded), fault
             )
         io = (torch.empty_like(plan.scratch), *tensors)
+        self._pending = plan, io
         for launch in plan.before:
             launch(io)
         if plan.record is not None:
             plan.record(io + tuple([t for queue in storage.queues.values() for t in queue.tensors]))
         plan.scatter(io)
+        self._pending = None
+
+    def recover(self) -> None:
+        """Finish an append whose rows are recorded, and clear what other launches left."""
+        if self._pending is not None and self.storage.device.readable and self._recorded.item():
+            self._pending[0].scatter(self._pending[1])
+        self._pending = None
+        self._verdict.zero_()
+        self.storage.claims_tensor.zero_()
 
 
 class _Plan:
@@ -68,10 +81,10 @@ class _Plan:
         tensors: list[torch.Tensor],
         raw: list[bool],
         steps: int | None,
-        verdict: torch.Tensor,
+        signals: tuple[torch.Tensor, torch.Tensor],
         fault: Fault,
     ) -> None:
-        device, ring = storage.device, ring_arguments(storage)
+        device, ring, verdict = storage.device, ring_arguments(storage), signals[0]
         self._storage, self._form, self._tensors, self._raw = storage, form, tensors, raw
         self._links = form.links or form.stacks
         updating = len(tensors) > len(form.inputs)
@@ -122,12 +135,12 @@ class _Plan:
             shape = (bool(form.links), form.episode, THREADS // times, times)
             priorities = storage.priorities
             masses = (priorities.masses_tensor, priorities.state_tensor) if priorities else ()
-            books = (verdict, masses, flags, len(storage.queues), *shape)
+            books = (*signals, masses, flags, len(storage.queues), *shape)
             self.record = Launch(device, record, blocks(lanes, THREADS // times), *common, *books)
         stores = self._stores()
         columns = tuple(storage.columns[put.key].tensor for put in form.puts)
         programs = sum(store.tile.programs(rows) for store in stores)
-        last = (tuple(strides), lanes, steps, columns, verdict, fault.counter, stores)
+        last = (tuple(strides), lanes, steps, columns, *signals, fault.counter, stores)
         self.scatter = Launch(device, scatter, programs, *last)
         del self._tensors
 
