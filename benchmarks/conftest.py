@@ -10,7 +10,7 @@ import torch
 
 from .contenders import CONTENDERS, Unfit
 from .features import FEATURES
-from .workloads import WORKLOADS
+from .workloads import UNTUNED, WORKLOADS
 
 
 def pytest_addoption(parser):
@@ -33,7 +33,7 @@ def enter(device):
     entered = []
 
     def enter(name, workload, capacity=None):
-        workload, feature = FEATURES.get(workload) or (WORKLOADS[workload], None)
+        workload, feature = FEATURES.get(workload) or ((WORKLOADS | UNTUNED)[workload], None)
         make = (feature.CONTENDERS if feature else CONTENDERS)[name]
         for module in make.needs:
             pytest.importorskip(module)

@@ -46,7 +46,9 @@ class Contender:
     keeps_to_episodes = False
     """Whether it can keep a window or a transition inside its episode."""
 
-    def __init__(self, workload: Workload, device: str, capacity: int | None = None) -> None:
+    def __init__(
+        self, workload: Workload, device: str, capacity: int | None = None, cycled: int = 1001
+    ) -> None:
         self.workload, self.device = workload, device
         self.size = (capacity or workload.capacity(device)) // workload.envs
         self._observations = {}
@@ -55,7 +57,8 @@ class Contender:
         for start in range(0, self.size, chunk):
             self.extend(self.prepare(start, min(chunk, self.size - start)))
         # A whole episode of single steps, so that cycles end episodes at the real rate.
-        steps = [self.prepare_step(self.size + t) for t in range(workload.episode + 1)]
+        count = min(workload.episode + 1, cycled)
+        steps = [self.prepare_step(self.size + t) for t in range(count)]
         self._steps = itertools.cycle(steps)
 
     def cycle(self):
@@ -65,6 +68,10 @@ class Contender:
     def wait(self) -> None:
         if self.device == "cuda":
             torch.cuda.synchronize()
+
+    def nbytes(self) -> int:
+        """Of the rows and all bookkeeping."""
+        raise NotImplementedError
 
     def prepare_step(self, row: int):
         return self.prepare(row, 1)
@@ -126,6 +133,9 @@ class Ours(Contender):
     def levels(self, obs):
         return obs
 
+    def nbytes(self):
+        return self.buffer.stats()["bytes"]
+
     def prepare_step(self, row):
         return {key: value[:, 0] for key, value in self.prepare(row, 1).items()}
 
@@ -185,6 +195,9 @@ class Indexing(Contender):
         self.storage, self.head = None, 0
         self.offsets = torch.arange(self.workload.length or 2, device=self.device)
 
+    def nbytes(self):
+        return sum(tensor.nbytes for tensor in self.storage.values())
+
     def extend(self, steps):
         if self.storage is None:
             shape = (self.workload.envs, self.size)
@@ -240,6 +253,9 @@ class TorchRL(Contender):
         steps = TensorDict({k: v.contiguous() for k, v in rows.items()}, [workload.envs, count])
         return steps.reshape(-1) if self.flat else steps
 
+    def nbytes(self):
+        return self.buffer.storage[:].bytes()
+
     def extend(self, steps):
         self.buffer.extend(steps)
 
@@ -284,6 +300,11 @@ class Cpprb(Contender):
     def prepare(self, start, count):
         return {k: v.reshape(-1, *v.shape[2:]).copy() for k, v in self.pairs(start, count).items()}
 
+    def nbytes(self):
+        return self.buffer.get_buffer_size() * sum(
+            x[0].nbytes for x in self.buffer.sample(1).values()
+        )
+
     def extend(self, steps):
         self.buffer.add(**steps)
 
@@ -292,6 +313,70 @@ class Cpprb(Contender):
 
     def windows(self, batch):
         return np.stack([batch["obs"], batch["next_obs"]], 1), batch["action"][:, None]
+
+
+class StableBaselines(Contender):
+    """Transitions only, stored in NumPy with both observations. It adds one step at a time."""
+
+    needs = ("stable_baselines3",)
+    keeps_to_episodes = True
+
+    def create(self):
+        from gymnasium.spaces import Box
+        from stable_baselines3.common.buffers import ReplayBuffer
+
+        workload = self.workload
+        if workload.length:
+            raise Unfit("Stable-Baselines3 has no windows")
+        spaces = Box(0, 1, workload.obs), Box(0, 1, (workload.action,))
+        rows = self.size * workload.envs
+        self.buffer = ReplayBuffer(
+            rows, *spaces, self.device, workload.envs, handle_timeout_termination=False
+        )
+        names = ("observations", "next_observations", "actions", "rewards", "dones")
+        self.arrays = [getattr(self.buffer, name) for name in names]
+
+    def place(self, array):
+        return array
+
+    def nbytes(self):
+        return sum(array.nbytes for array in self.arrays)
+
+    def prepare(self, start, count):
+        rows = self.pairs(start, count)
+        keys = ("obs", "next_obs", "action", "reward", "is_last")
+        return start, [rows[key].swapaxes(0, 1).copy() for key in keys]
+
+    def prepare_step(self, row):
+        return [value[0] for value in self.prepare(row, 1)[1]]
+
+    def extend(self, steps):
+        start, values = steps
+        for array, value in zip(self.arrays, values, strict=True):
+            array[start : start + len(value)] = value
+        self.buffer.full = True
+
+    def add(self, step):
+        self.buffer.add(*step, [])
+
+    def sample(self):
+        return self.buffer.sample(self.workload.batch)
+
+    def windows(self, batch):
+        return torch.stack([batch.observations, batch.next_observations], 1), batch.actions[:, None]
+
+
+class Copy(Ours):
+    """The floor: one plain copy of as many bytes as a batch has."""
+
+    def __init__(self, workload: Workload, device: str, capacity: int | None = None) -> None:
+        super().__init__(workload, device, workload.envs * 2 * (workload.length or 2), cycled=1)
+        nbytes = sum(x.nbytes for key, x in self.sample().items(True, True) if key != "id")
+        self.source = torch.ones(nbytes, dtype=torch.uint8, device=device)
+        self.copy = torch.zeros_like(self.source)
+
+    def cycle(self):
+        return self.copy.copy_(self.source)
 
 
 class Flashbax(Contender):
@@ -345,6 +430,9 @@ class Flashbax(Contender):
     def place(self, array):
         return self.jax.device_put(array, self.home)
 
+    def nbytes(self):
+        return sum(leaf.nbytes for leaf in self.jax.tree.leaves(self.state))
+
     def extend(self, steps):
         self.state = self._add(self.state, steps)
 
@@ -385,5 +473,7 @@ CONTENDERS = {
     "flashbax-fused": FlashbaxFused,
     "torchrl": TorchRL,
     "cpprb": Cpprb,
+    "sb3": StableBaselines,
     "indexing": Indexing,
+    "copy": Copy,
 }

@@ -1,6 +1,8 @@
-"""Runs the benchmarks, writes their figures to a JSON file, and prints them as Markdown tables.
+"""Runs the benchmarks, and writes their figures to a JSON file and into the manual.
 
 python -m benchmarks.report [--device cpu] [--output FILE] [pytest options]
+
+With --output the manual is left alone. Without it, figures that this run lacks are dropped.
 """
 
 import argparse
@@ -16,9 +18,21 @@ from pathlib import Path
 
 import torch
 
-ROOT = Path(__file__).resolve().parent.parent
-FILES = ("cycle", "limits", "dropins", "calls", "checkpoints", "import")
-PACKAGES = ("torch", "triton", "tensordict", "numpy", "torchrl", "flashbax", "jax", "cpprb")
+from . import manual
+from .manual import ROOT
+
+FILES = ("cycle", "limits", "learner", "startup", "dropins", "calls", "checkpoints", "import")
+PACKAGES = (
+    "torch",
+    "triton",
+    "tensordict",
+    "numpy",
+    "torchrl",
+    "flashbax",
+    "jax",
+    "cpprb",
+    "stable_baselines3",
+)
 
 
 def start_pytest(*arguments: object, **options) -> subprocess.Popen:
@@ -52,6 +66,8 @@ def figures(path: Path) -> dict:
         row = groups.setdefault(benchmark["group"], {}).setdefault(info["row"], {})
         columns = info.get("figures") or {info["column"]: info["microseconds"]}
         row |= {column: round(figure, 1) for column, figure in columns.items()}
+        for group, figure in info.get("also", {}).items():
+            groups.setdefault(group, {}).setdefault(info["row"], {})[info["column"]] = round(figure)
     return {"processor": run["machine_info"]["cpu"].get("brand_raw"), "figures": groups}
 
 
@@ -61,22 +77,10 @@ def benchmark_arguments(device: str, raw: Path) -> list[str]:
     return [*files, "-q", "--benchmark-quiet", f"--device={device}", f"--benchmark-json={raw}"]
 
 
-def tables(groups: dict) -> str:
-    lines = []
-    for group, rows in groups.items():
-        columns = list(dict.fromkeys(column for row in rows.values() for column in row))
-        title = group if group == "bandwidth" or "," in group else f"{group}, µs"
-        lines += ["", f"| {title} | {' | '.join(columns)} |", "|---" + "|--:" * len(columns) + "|"]
-        for name, row in rows.items():
-            cells = [f"{row[column]:,.0f}" if column in row else "" for column in columns]
-            lines.append(f"| {name} | {' | '.join(cells)} |")
-    return "\n".join(lines)
-
-
 def save(report: dict, path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(report, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
-    print(tables(report["figures"]), f"\n\nWritten to {path}")
+    print(manual.tables(report["figures"]), f"\n\nWritten to {path}")
 
 
 def main() -> int:
@@ -90,6 +94,8 @@ def main() -> int:
         if status == 0:
             output = options.output or ROOT / "benchmarks" / "results" / f"{options.device}.json"
             save(environment(options.device) | figures(raw), output)
+            if not options.output:
+                manual.write()
     return status
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from gpu_replay import PerEpisode, ReplayBuffer
+from gpu_replay import Epochs, Online, Ordered, PerEpisode, Prioritized, Read, Recent, ReplayBuffer
 
 from .workloads import Workload
 
@@ -53,24 +53,44 @@ def calls(size, device):
     ids = buffer.sample(size.batch, 8)["id"]
     starts, actions = ids[:, 0].clone(), placed({"action": rows(*ids.shape)["action"]})
     out, count = buffer.sample(size.batch, 8), size.batch
+    numbers = {key: value.tolist() for key, value in host.items()}
+    if size.dtype == "uint8":  # Nobody passes frames as lists.
+        numbers["obs"] = host["obs"]
+    errors, stack = torch.rand(count, device=device), {"obs": Read("obs", stack=4, pad="edge")}
+
+    def transitions(**options):
+        return lambda: buffer.sample_transitions(count, **options)
+
     return buffer, {
         "add (NumPy)": lambda: buffer.add(host),
+        "add (Python numbers)": lambda: buffer.add(numbers),
         "add (tensors)": lambda: buffer.add(step),
         "add_transition": lambda: buffer.add_transition(pair),
         "extend, 100 steps": lambda: buffer.extend(block),
         "extend_transitions, 100 steps": lambda: buffer.extend_transitions(pairs),
         "add_episode, 100 rows": lambda: buffer.add_episode(episode),
         "update, 8 rows a window": lambda: buffer.update(ids, actions),
+        "update_priorities": lambda: buffer.update_priorities(starts, errors),
         "sample, 8 rows": lambda: buffer.sample(count, 8),
         "sample, out=": lambda: buffer.sample(count, 8, out=out),
         "sample, padded": lambda: buffer.sample(count, 8, pad="zero"),
         "sample, shifted": lambda: buffer.sample(count, 8, shift={"action": -1}),
+        "sample, 4 of burn-in": lambda: buffer.sample(count, 8, burn_in=4),
         "sample, PerEpisode": lambda: buffer.sample(count, 8, by=PerEpisode()),
-        "sample_transitions": lambda: buffer.sample_transitions(count),
-        "sample_transitions, 3 steps": lambda: buffer.sample_transitions(count, n_step=3),
+        "sample_transitions": transitions(),
+        "sample_transitions, 3 steps": transitions(n_step=3),
+        "sample_transitions, stacks of 4": transitions(fields=stack),
+        "sample_transitions, Prioritized": transitions(by=Prioritized()),
+        "sample_transitions, Recent": transitions(by=Recent(100)),
+        "sample_transitions, Online": transitions(by=Online()),
+        "sample_transitions, Epochs": transitions(by=Epochs()),
+        "sample_transitions, Ordered": transitions(by=Ordered()),
         "sample_episodes, 16": lambda: buffer.sample_episodes(16, STEPS),
         "sample_episodes, 16 distinct": lambda: buffer.sample_episodes(16, STEPS, replace=False),
         "read, 8 rows": lambda: buffer.read(starts, 8),
+        "len": lambda: len(buffer),
+        "can_sample": lambda: buffer.can_sample(8),
+        "stats": buffer.stats,
     }
 
 

@@ -24,6 +24,8 @@ class Workload:
     codec: Quantize | None = None
     gpu_rows: int | None = None
     n_step: int = 1
+    extras: int = 0
+    """So many more fields, of one to three floats."""
 
     def capacity(self, device: str) -> int:
         rows = self.gpu_rows if device == "cuda" and self.gpu_rows else self.rows
@@ -47,7 +49,8 @@ class Workload:
         action = rng.random((*lead, self.action), np.float32)
         action[..., 0], action[..., 1] = row, env
         reward = rng.random(lead, np.float32)
-        return {"action": action, "reward": reward, "is_last": self.is_last(env, row)}
+        extras = {f"x{i}": rng.random((*lead, i % 3 + 1), np.float32) for i in range(self.extras)}
+        return {"action": action, "reward": reward, "is_last": self.is_last(env, row), **extras}
 
     def buffer(self, device, capacity: int, **options) -> ReplayBuffer:
         codecs = {"obs": self.codec} if self.codec else None
@@ -95,3 +98,16 @@ WORKLOADS = {
         Workload("massive", 4096, 2_000_000, (48,), 12, 200, 32_768),
     )
 }  # fmt: skip
+
+UNTUNED = {
+    workload.name: workload
+    for workload in (
+        Workload("odd-rows", 3, 300_000, (37,), 3, 97, 100, 7),
+        Workload("30-fields", 8, 200_000, (11,), 2, 200, 64, 8, extras=26),
+        Workload("short-episodes", 8, 300_000, (13,), 2, 5, 128, 3),
+        Workload("long-episodes", 2, 500_000, (53,), 7, 10_000, 32, 128),
+        Workload("batch-1", 1, 100_000, (9,), 2, 300, 1),
+        Workload("16384-envs", 16_384, 2_000_000, (29,), 5, 100, 65_536),
+    )
+}
+"""Sizes that no code was tuned to."""

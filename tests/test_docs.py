@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks import manual
+
 ROOT = Path(__file__).parent.parent
 BLOCKS = {
     f"{page.name}-{number}": code
@@ -19,6 +21,29 @@ BLOCKS = {
 def test_a_block_runs_and_checks_its_own_result(name):
     assert "assert " in BLOCKS[name]
     exec(BLOCKS[name], {})
+
+
+@pytest.mark.parametrize("page", manual.PAGES, ids=lambda page: page.name)
+def test_the_figures_are_those_of_the_results(page):
+    assert "<!-- cpu: " in page.read_text("utf-8")
+    assert manual.filled(page) == page.read_text("utf-8")
+
+
+def test_the_api_page_has_every_public_name():
+    import gpu_replay
+
+    page = (ROOT / "docs/api.md").read_text("utf-8")
+    members = [name for name in dir(gpu_replay.ReplayBuffer) if not name.startswith("_")]
+    assert [name for name in gpu_replay.__all__ + members if f"`{name}" not in page] == []
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for path, anchor in re.findall(r"\]\(([\w./]*)#?([\w-]*)\)", page.read_text("utf-8")):
+            target = page.parent / path if path else page
+            assert target.exists(), (page.name, path)
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M) if anchor else [""]
+            assert anchor in [h.lower().replace(" ", "-") for h in headings], (page.name, anchor)
 
 
 def test_the_demo_learns_and_draws(tmp_path):
