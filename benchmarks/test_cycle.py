@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpu_replay.memory import host_room
+from gpu_replay.runtime.memory import host_room
 
 from .contenders import CONTENDERS, check_windows
 from .features import FEATURES

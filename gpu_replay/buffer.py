@@ -1,6 +1,5 @@
 """ReplayBuffer: the public calls."""
 
-import os
 from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from typing import Any, Literal
@@ -10,31 +9,29 @@ import torch
 from tensordict import TensorDict
 from torch.compiler import is_compiling
 
-from . import backends, compiling, moving
+from . import backends
 from .backends.portable import survey
 from .backends.rng import key_of
 from .codecs import Codec, Encoding, FrameStack
-from .device import Device, present, untraced
-from .episodes import Queue
 from .errors import LIMIT, Key, human, integer, quote
-from .io import checkpoints
-from .io.folder import Folder
-from .recipes import Arguments, Request
-from .sampling import Reader
-from .schema import as_key
+from .io import moving
+from .persistent import Persistent
+from .runtime.device import Device, untraced
+from .sampling import compiling
+from .sampling.reader import Reader
+from .sampling.recipes import Arguments, Request
 from .selectors import Selector
 from .source import Fields, Pad, Shift, Source, window_options
-from .storage import Storage
-from .writing import EPISODE, ROWS, TRANSITIONS, Writer
+from .store.episodes import Queue
+from .store.schema import as_key
+from .store.storage import Storage
+from .writing.writer import EPISODE, ROWS, TRANSITIONS, Writer
 
 Steps = Mapping[Any, Any]
 """A dict or TensorDict, nested or flat, of tensors, NumPy arrays or Python numbers."""
 
-FORMAT = 2
-"""The version of a pickle and a `state_dict`. Every later release must open it."""
 
-
-class ReplayBuffer(Source):
+class ReplayBuffer(Source, Persistent):
     """Experience in preallocated tensors on one device, with a ring of rows per env.
 
     A row holds an observation, the reward and flags that arrived with it, and what the agent did
@@ -194,14 +191,6 @@ class ReplayBuffer(Source):
             writer.allocate(fields, size, fill)
             self._reader.forget()
 
-    def to(self, device: torch.device | str | int) -> "ReplayBuffer":
-        """A copy on `device`, as a pickle would load there. If it is there already, itself."""
-        if Device(device).torch == self.device:
-            return self
-        copy = type(self).__new__(type(self))
-        copy.__setstate__(self.__getstate__() | {"device": str(torch.device(device))})
-        return copy
-
     def read(
         self,
         ids: Any,
@@ -313,130 +302,8 @@ class ReplayBuffer(Source):
             lines.append(f"  (bookkeeping: {human(stats['bookkeeping_bytes'])})")
         return "\n".join(lines)
 
-    @untraced
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a checkpoint into the folder `path`, in place of any that is there.
-
-        If the process dies or the disk fills up meanwhile, the older one stays whole. Over its own
-        last checkpoint, a buffer writes only what has changed. Other files are left alone. Calls
-        from other threads wait until it is done.
-        """
-        self._save(path, checkpoints.Alone())
-
-    @classmethod
-    def load(
-        cls,
-        path: str | os.PathLike[str],
-        *,
-        device: torch.device | str | int | None = None,
-        capacity: int | float | None = None,
-        continue_episodes: bool = False,
-        host: Collection[Any] | Literal["auto"] | None = None,
-        shard: int | None = None,
-    ) -> "ReplayBuffer":
-        """The buffer that `save` wrote, which goes on to draw the batches that it would have.
-
-        Args:
-            device: By default the one that it was on or, if this machine lacks that, the usual one.
-            capacity: By default the one that it had. A smaller one keeps each env's newest rows.
-            continue_episodes: Let each env's next row follow on from its last. Without it that row
-                starts an episode, as it does once the envs are reset.
-            host: In place of the `host` that it had.
-            shard: Which rank's buffer to take from a checkpoint of several.
-
-        Raises:
-            CheckpointError: A file is damaged or missing.
-        """
-        folder, buffer = Folder(path), cls.__new__(cls)
-        with folder.locked(writing=False):
-            entry = checkpoints.choose(folder, shard)
-            state = entry["buffer"] | {"codecs": dict(entry["buffer"]["codecs"])}
-            given = {"device": device, "capacity": capacity, "host": host}
-            buffer._construct(state, **{name: x for name, x in given.items() if x is not None})
-            buffer._restore(state, partial(checkpoints.fill, folder, entry), continue_episodes)
-        return buffer
-
-    @untraced
-    def state_dict(self) -> dict[str, Any]:
-        """A copy of the live rows on the CPU, with all else that `save` writes."""
-        with self._device:
-            state = self._describe()
-            if self._writer.backend:
-                state["storage"] |= moving.dump_rows(self._writer.backend.storage)
-        return {"format": FORMAT, **state}
-
-    @untraced
-    def load_state_dict(self, state: Mapping[str, Any], *, continue_episodes: bool = False) -> None:
-        """Replace the content by that of a `state_dict`, whose rows must all fit.
-
-        `num_envs` and the codecs must be the same. After an error, nothing has changed.
-        """
-        _check_format(state)
-        own, stored = self._describe_options(), state["storage"]
-        for name in ("num_envs", "codecs"):
-            if state[name] != own[name]:
-                raise ValueError(f"{name}: expected this buffer's {own[name]}, got {state[name]}")
-        if stored and (rows := np.subtract(*stored["cursors"][:2]).max()) > self._writer.size:
-            raise ValueError(f"capacity: an env has {rows} rows, but room for {self._writer.size}")
-        self._restore(state, partial(moving.load_rows, stored), continue_episodes)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return self.state_dict()
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        _check_format(state)
-        self._construct(state)
-        self.load_state_dict(state)
-
-    def _save(self, path: str | os.PathLike[str], team: checkpoints.Team) -> None:
-        with self._device:
-            state, backend = self._describe(), self._writer.backend
-            state["codecs"] = list(state["codecs"].items())
-            checkpoints.save(Folder(path), state, backend.storage if backend else None, team)
-
-    def _describe_options(self) -> dict[str, Any]:
-        writer = self._writer
-        return {
-            "capacity": self.capacity,
-            "num_envs": self._num_envs,
-            "device": str(self.device),
-            "key": writer.key,
-            "codecs": {key: moving.dump_codec(codec) for key, codec in writer.codecs.items()},
-            "host": writer.host,
-            "portable": self._portable,
-        }
-
-    def _describe(self) -> dict[str, Any]:
-        self._device.forbid_capture("saving")
-        self._device.wait()
-        backend = self._writer.backend
-        return self._describe_options() | {"storage": backend and moving.describe(backend.storage)}
-
-    def _construct(self, state: Mapping[str, Any], **overrides: Any) -> None:
-        options = {
-            "capacity": state["capacity"],
-            "num_envs": state["num_envs"],
-            "device": present(state["device"]),
-            "codecs": {key: moving.load_codec(codec) for key, codec in state["codecs"].items()},
-            "host": "auto" if state["host"] is None else state["host"],
-            "backend": "portable" if state["portable"] else "auto",
-        }
-        ReplayBuffer.__init__(self, seed=0, **options | overrides)
-
-    def _restore(self, state: Mapping[str, Any], fill: moving.Fill, continuing: bool) -> None:
-        writer, stored = self._writer, state["storage"]
-        with self._device:
-            if self._device.captured:
-                raise RuntimeError("a CUDA graph has captured this buffer's addresses")
-            if stored is None:
-                writer.release()
-            else:
-                fields = moving.fields_of(stored, writer.codecs)
-                writer.allocate(
-                    fields, writer.size, partial(moving.restore, stored, fill, continuing)
-                )
-            writer.key = state["key"]
-            self._reader.forget()
+    def _set_up(self, **options: Any) -> None:
+        ReplayBuffer.__init__(self, **options)
 
     def _ring_size(self, capacity: int | float) -> int:
         count = self._num_envs or 1
@@ -448,11 +315,6 @@ class ReplayBuffer(Source):
         if is_compiling():
             return compiling.sample(self._handle, request, batch_size, arguments, out)
         return self._reader.sample(request, batch_size, arguments, out)
-
-
-def _check_format(state: Mapping[str, Any]) -> None:
-    if state["format"] > FORMAT:
-        raise ValueError(f"this buffer has format {state['format']}: upgrade gpu_replay")
 
 
 def _bytes(fields: Mapping[Key, int], bookkeeping: int) -> dict[str, Any]:

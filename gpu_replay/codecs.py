@@ -9,9 +9,9 @@ from typing import Literal
 import numpy as np
 import torch
 
-from . import dtypes
-from .arrays import Array, Namespace, Torch
 from .errors import integer
+from .runtime import dtypes
+from .runtime.arrays import Array, Namespace, Torch
 
 Shape = tuple[int, ...]
 

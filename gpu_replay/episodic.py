@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
-from . import dtypes
 from .buffer import ReplayBuffer
 from .errors import integer
-from .recipes import Arguments, Request
-from .schema import as_array, as_key
+from .runtime import dtypes
+from .sampling.recipes import Arguments, Request
 from .source import Source
+from .store.schema import as_array, as_key
 
 
 class EpisodeBuffer(Source):

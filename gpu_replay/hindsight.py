@@ -7,10 +7,10 @@ from typing import Any, Literal, NamedTuple
 import torch
 from tensordict import TensorDict
 
-from .arrays import against
 from .errors import Key, quote, real
 from .reads import Read
-from .schema import Field, Role, as_key
+from .runtime.arrays import against
+from .store.schema import Field, Role, as_key
 
 RELABELLED, GOAL = ("hindsight", "relabelled"), ("hindsight", "goal")
 STRATEGIES = ("future", "final", "episode")

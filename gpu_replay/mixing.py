@@ -9,18 +9,18 @@ from typing import Any, NamedTuple
 import torch
 from tensordict import TensorDict
 
-from .anchors import Anchors
-from .arrays import Torch
 from .backends.portable.tree import importance
-from .batches import Batch, overwritten
 from .buffer import ReplayBuffer, Steps
-from .device import untraced
 from .errors import Key, integer, quote
-from .memory import Recycler
-from .recipes import WEIGHT, Arguments, Request
-from .sampling import MAX_PLANS
-from .schema import accept_ids
+from .runtime.arrays import Torch
+from .runtime.device import untraced
+from .runtime.memory import Recycler
+from .sampling.batches import Batch, overwritten
+from .sampling.reader import MAX_PLANS
+from .sampling.recipes import WEIGHT, Arguments, Request
 from .source import Source
+from .store.anchors import Anchors
+from .store.schema import accept_ids
 
 _FOREIGN = 2**62
 """An id that is never live. Unlike -1, it has its values checked."""

@@ -5,9 +5,9 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from .dtypes import check_decoded
 from .errors import LIMIT, Key, integer, quote
-from .schema import Field, as_key
+from .runtime.dtypes import check_decoded
+from .store.schema import Field, as_key
 
 
 class Read(NamedTuple):

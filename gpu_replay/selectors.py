@@ -6,8 +6,8 @@ from typing import ClassVar
 
 import torch
 
-from . import anchors
 from .errors import real
+from .store import anchors
 
 Choice = tuple[str, float]
 """A selector as constants: its name, and the one number of it that a plan depends on."""

@@ -11,7 +11,7 @@ from torch.compiler import is_compiling
 from .errors import real
 from .hindsight import Hindsight
 from .reads import Entries, Read
-from .recipes import Arguments, Request
+from .sampling.recipes import Arguments, Request
 from .selectors import Prioritized, Selector, choice_of
 
 Pad = Literal["edge", "zero"] | None

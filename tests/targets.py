@@ -35,7 +35,7 @@ class Target:
 
         def here(buffer, *arguments, **options):
             options |= {"device": self.device, "backend": self.backend}
-            with mock.patch("gpu_replay.device.is_remote", return_value=self.deferred):
+            with mock.patch("gpu_replay.runtime.device.is_remote", return_value=self.deferred):
                 _CONSTRUCT(buffer, *arguments, **options)
 
         with mock.patch.object(ReplayBuffer, "__init__", here):

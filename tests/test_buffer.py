@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from gpu_replay import Quantize, ReplayBuffer, backends
-from gpu_replay.device import Device
+from gpu_replay.runtime.device import Device
 
 from .helpers import filled, numbered
 from .targets import NUMPY

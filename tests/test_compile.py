@@ -14,8 +14,8 @@ from gpu_replay import (
     Quantize,
     Read,
     Recent,
-    compiling,
 )
+from gpu_replay.sampling import compiling
 
 from .helpers import assert_same_bits, numbered
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from gpu_replay import FrameStack, Narrow, OneHot, Prioritized, ReplayBuffer
-from gpu_replay.device import Device
+from gpu_replay.runtime.device import Device
 
 from .helpers import transition
 

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from gpu_replay import EpisodeBuffer, PerEpisode, Quantize, Read, ReplayBuffer
-from gpu_replay.dtypes import SUPPORTED
-from gpu_replay.storage import Storage, overflow
+from gpu_replay.runtime.dtypes import SUPPORTED
+from gpu_replay.store.storage import Storage, overflow
 
 from .helpers import assert_same_bits, distinct, filled, numbered, snapshot, transition
 from .targets import NUMPY

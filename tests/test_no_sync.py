@@ -88,7 +88,7 @@ def test_a_repeated_launch_passes_the_addresses_that_the_first_did(driver):
     """The first goes through Triton's JIT with tensors; later ones bypass it."""
     from gpu_replay.backends.triton.launch import Launch
     from gpu_replay.backends.triton.scatter import scatter
-    from gpu_replay.device import Device
+    from gpu_replay.runtime.device import Device
 
     memory = torch.zeros(64, dtype=torch.int32)
     fixed = ((0, 1), 5, 7, (memory[16:],), memory[32:], memory[32:], memory[48:], ())

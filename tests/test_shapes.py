@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from gpu_replay import PerEpisode, Quantize
-from gpu_replay.dtypes import SUPPORTED, carried
+from gpu_replay.runtime.dtypes import SUPPORTED, carried
 
 from .helpers import assert_same_bits, distinct, numbered, transition
 from .targets import DEFERRED, NUMPY

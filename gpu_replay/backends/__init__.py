@@ -3,7 +3,7 @@
 import functools
 import warnings
 
-from ..device import Device
+from ..runtime.device import Device
 from .interface import Backend, BackendFactory, Faults, Indexes, Sampler
 from .portable import PortableBackend
 

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from ..anchors import Anchors
-from ..arrays import Array
-from ..device import Fault
-from ..episodes import Index, Queue
-from ..forms import Form
-from ..recipes import Arguments, Recipe
-from ..storage import Storage
+from ..runtime.arrays import Array
+from ..runtime.device import Fault
+from ..sampling.recipes import Arguments, Recipe
+from ..store.anchors import Anchors
+from ..store.episodes import Index, Queue
+from ..store.storage import Storage
+from ..writing.forms import Form
 
 
 class Faults(NamedTuple):

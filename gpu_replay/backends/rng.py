@@ -8,9 +8,9 @@ unless it needs noise. Epoch `e` takes its keys from word `-1 - e`, which no dra
 
 import numpy as np
 
-from ..anchors import RECENT
-from ..arrays import Array
-from ..recipes import Recipe
+from ..runtime.arrays import Array
+from ..sampling.recipes import Recipe
+from ..store.anchors import RECENT
 
 GOLDEN = 0x9E3779B97F4A7C15 - 2**64
 MIX_1 = 0xBF58476D1CE4E5B9 - 2**64

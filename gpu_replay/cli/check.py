@@ -10,8 +10,8 @@ from tensordict import TensorDict
 
 from ..buffer import ReplayBuffer
 from ..codecs import FrameStack, Narrow, OneHot, Quantize
-from ..device import Device
 from ..hindsight import Hindsight
+from ..runtime.device import Device
 from ..selectors import Epochs, Online, Ordered, PerEpisode, Prioritized, Recent
 
 ENVS, SIZE, EPISODE = 4, 60, 11

@@ -7,13 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from .. import moving
-from ..episodes import FIRST, LAST
 from ..errors import Key, human
-from ..io import checkpoints
+from ..io import checkpoints, moving
 from ..io.folder import Folder
-from ..schema import Field
-from ..spans import Spans
+from ..store.episodes import FIRST, LAST
+from ..store.schema import Field
+from ..store.spans import Spans
 from .plot import draw
 
 FRAMES = 8

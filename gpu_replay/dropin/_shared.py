@@ -6,11 +6,11 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 import torch
 
-from .. import dtypes
-from ..arrays import Array
 from ..buffer import ReplayBuffer
 from ..episodic import EpisodeBuffer
-from ..schema import as_array
+from ..runtime import dtypes
+from ..runtime.arrays import Array
+from ..store.schema import as_array
 
 DeviceLike = torch.device | str | int | None
 

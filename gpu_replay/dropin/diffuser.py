@@ -10,8 +10,8 @@ import numpy as np
 from tensordict import TensorDict
 
 from .. import buffer
-from ..device import Device, present
 from ..errors import NotEnoughData, integer
+from ..runtime.device import Device, present
 from ._shared import DeviceLike, DropIn, fitted, on_host
 
 

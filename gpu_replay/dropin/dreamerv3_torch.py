@@ -14,8 +14,8 @@ import numpy as np
 import torch
 
 from ..buffer import ReplayBuffer
-from ..device import present
 from ..errors import NotEnoughData
+from ..runtime.device import present
 from ._shared import DeviceLike, DropIn, on_host
 
 Cache = Mapping[str, Mapping[str, Any]]

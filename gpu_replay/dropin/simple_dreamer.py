@@ -8,8 +8,8 @@ import torch
 
 from ..episodic import EpisodeBuffer
 from ..reads import Read
-from ..schema import as_array
 from ..selectors import PerEpisode
+from ..store.schema import as_array
 from ._shared import DeviceLike, DropIn, Episodes
 
 _FIELDS = {

@@ -8,10 +8,10 @@ import torch
 from tensordict import TensorDict
 
 from ..buffer import ReplayBuffer
-from ..device import Device, present
 from ..reads import Read
+from ..runtime.device import Device, present
 from ..selectors import PerEpisode
-from ..storage import fits_on_gpu
+from ..store.storage import fits_on_gpu
 from ._shared import DeviceLike
 
 _READS = {

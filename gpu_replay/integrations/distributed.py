@@ -10,10 +10,10 @@ from tensordict import TensorDict
 
 from ..backends.rng import key_of
 from ..buffer import ReplayBuffer
-from ..device import untraced
 from ..errors import CheckpointError, NotEnoughData
 from ..io.folder import Folder
-from ..recipes import Arguments, Request
+from ..runtime.device import untraced
+from ..sampling.recipes import Arguments, Request
 
 _T = TypeVar("_T")
 

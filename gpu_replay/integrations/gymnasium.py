@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from .. import dtypes
-from ..arrays import Array, against
 from ..buffer import ReplayBuffer
-from ..device import Fault
 from ..errors import Key, quote
 from ..extras import require
-from ..schema import Flag, Shape, as_array, flatten, is_python, keys_of
+from ..runtime import dtypes
+from ..runtime.arrays import Array, against
+from ..runtime.device import Fault
+from ..store.schema import Flag, Shape, as_array, flatten, is_python, keys_of
 
 if TYPE_CHECKING:
     import gymnasium as gym

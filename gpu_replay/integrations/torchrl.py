@@ -9,9 +9,9 @@ from ..buffer import ReplayBuffer
 from ..errors import quote, real
 from ..hindsight import Hindsight
 from ..mixing import Mixture
-from ..schema import as_key
 from ..selectors import Ordered, Selector
 from ..source import Fields
+from ..store.schema import as_key
 
 __all__ = ["extend", "sample", "update_priorities"]
 

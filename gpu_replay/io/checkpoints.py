@@ -10,11 +10,11 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import numpy as np
 import torch
 
-from .. import spans
 from ..backends.portable import survey
 from ..errors import CheckpointError
-from ..spans import Spans
-from ..storage import Storage
+from ..store import spans
+from ..store.spans import Spans
+from ..store.storage import Storage
 from .folder import Folder
 from .progress import progress
 

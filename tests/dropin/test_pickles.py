@@ -14,7 +14,7 @@ from tensordict import TensorDictBase
 pytest.importorskip("stable_baselines3")
 
 from gpu_replay import Quantize, ReplayBuffer
-from gpu_replay.buffer import FORMAT
+from gpu_replay.persistent import FORMAT
 
 from ..helpers import numbered
 from . import test_diffuser as diffuser

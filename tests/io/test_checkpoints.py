@@ -25,10 +25,10 @@ from gpu_replay import (
     Prioritized,
     Quantize,
     ReplayBuffer,
-    spans,
 )
-from gpu_replay.dtypes import SUPPORTED
 from gpu_replay.io.folder import FORMAT
+from gpu_replay.runtime.dtypes import SUPPORTED
+from gpu_replay.store import spans
 
 from ..helpers import assert_same_bits, distinct, filled, leaves, numbered, snapshot, transition
 from ..targets import NUMPY
@@ -122,7 +122,8 @@ def test_every_dtype_and_an_empty_buffer_come_back_and_other_devices_are_no_obst
     rows = {str(dtype): torch.arange(6).view(3, 2).to(dtype) for dtype in SUPPORTED}
     for each in (buffer, loaded):
         each.extend(rows | {"x": torch.ones(3), "none": torch.ones(3, 0), "is_last": [0, 0, 1]})
-    with mock.patch.object(ReplayBuffer, "device", "cuda:99"):
+    elsewhere = loaded._describe_options() | {"device": "cuda:99"}
+    with mock.patch.object(loaded, "_describe_options", return_value=elsewhere):
         loaded.save(tmp_path)
     assert_same_bits(ReplayBuffer.load(tmp_path).sample(4, 2), buffer.sample(4, 2))
 

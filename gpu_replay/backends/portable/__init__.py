@@ -2,14 +2,14 @@
 
 from collections import defaultdict
 
-from ...anchors import Anchors
-from ...arrays import Array
-from ...device import Fault
 from ...errors import Key
-from ...forms import Form
-from ...memory import Recycler
-from ...recipes import Recipe
-from ...storage import Storage
+from ...runtime.arrays import Array
+from ...runtime.device import Fault
+from ...runtime.memory import Recycler
+from ...sampling.recipes import Recipe
+from ...store.anchors import Anchors
+from ...store.storage import Storage
+from ...writing.forms import Form
 from ..interface import Faults, Sampler
 from .sample import PortableSampler
 from .tree import Tree

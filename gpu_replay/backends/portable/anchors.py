@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from ...anchors import Anchors
-from ...arrays import Array, Namespace
-from ...episodes import FINISHED, FIRST, MASK, Queue
-from ...storage import Storage
+from ...runtime.arrays import Array, Namespace
+from ...store.anchors import Anchors
+from ...store.episodes import FINISHED, FIRST, MASK, Queue
+from ...store.storage import Storage
 
 
 class Offer(NamedTuple):

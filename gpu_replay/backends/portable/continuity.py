@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from ...arrays import Array, Namespace, Scalars, against
-from ...forms import Form, Link
-from ...schema import Field
-from ...storage import Column, Storage
+from ...runtime.arrays import Array, Namespace, Scalars, against
+from ...store.schema import Field
+from ...store.storage import Column, Storage
+from ...writing.forms import Form, Link
 
 
 def frame(field: Field, stacks: Array, number: int) -> Array:

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import torch
 
-from ...anchors import EPOCHS, ONLINE, ORDERED, PRIORITIZED, RECENT
-from ...arrays import Array, Namespace, Scalars, modulo
-from ...episodes import Queue
-from ...recipes import Arguments, Recipe
-from ...storage import Storage
+from ...runtime.arrays import Array, Namespace, Scalars, modulo
+from ...sampling.recipes import Arguments, Recipe
+from ...store.anchors import EPOCHS, ONLINE, ORDERED, PRIORITIZED, RECENT
+from ...store.episodes import Queue
+from ...store.storage import Storage
 from ..interface import Faults, Indexes
 from ..rng import RECENT_SCALE, ROUNDS, UNIT, words_used
 from .anchors import episode_end, is_start, limits, offer

@@ -10,11 +10,11 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ... import dtypes
-from ...arrays import THREADED, Array, against
-from ...device import Device
-from ...memory import Recycler
-from ...recipes import Fetch, Output
+from ...runtime import dtypes
+from ...runtime.arrays import THREADED, Array, against
+from ...runtime.device import Device
+from ...runtime.memory import Recycler
+from ...sampling.recipes import Fetch, Output
 from .words import Noise
 
 _CHUNK = 1 << 20

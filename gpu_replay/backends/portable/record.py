@@ -5,10 +5,10 @@ Values are per env. With a `Timeline` they have a last dimension for time, and c
 
 from typing import Any
 
-from ...arrays import Array, Namespace
-from ...episodes import FINISHED, FIRST, LAST, MASK, TERMINAL, Queue
-from ...priorities import TOP
-from ...storage import Storage
+from ...runtime.arrays import Array, Namespace
+from ...store.episodes import FINISHED, FIRST, LAST, MASK, TERMINAL, Queue
+from ...store.priorities import TOP
+from ...store.storage import Storage
 
 
 class Instant:

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 import torch
 
 from ...errors import Key
-from ...memory import Recycler
-from ...recipes import Arguments, Recipe
-from ...storage import Storage
+from ...runtime.memory import Recycler
+from ...sampling.recipes import Arguments, Recipe
+from ...store.storage import Storage
 from ..interface import Faults, Indexes
 from .draw import Drawer
 from .gather import Gather, deliver

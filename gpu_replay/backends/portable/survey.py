@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import torch
 
-from ...anchors import PER_EPISODE, PRIORITIZED, Anchors
-from ...arrays import Array
-from ...episodes import FIRST, Queue, Rule
-from ...storage import Storage
+from ...runtime.arrays import Array
+from ...store.anchors import PER_EPISODE, PRIORITIZED, Anchors
+from ...store.episodes import FIRST, Queue, Rule
+from ...store.storage import Storage
 from .anchors import episode_start, is_start, limits, offer
 from .record import Timeline, enqueue
 

@@ -4,12 +4,12 @@ import math
 
 import numpy as np
 
-from ...arrays import Array, against
-from ...episodes import LAST, TERMINAL
 from ...hindsight import COIN_BITS
 from ...reads import View
-from ...recipes import Recipe
-from ...storage import Storage
+from ...runtime.arrays import Array, against
+from ...sampling.recipes import Recipe
+from ...store.episodes import LAST, TERMINAL
+from ...store.storage import Storage
 from .anchors import episode_end, episode_start, pushes_through
 from .draw import Drawn, ids_of
 from .gather import Rows

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...anchors import Anchors
-from ...arrays import Array, Namespace, Scalars, modulo
-from ...episodes import NEVER, Index
-from ...priorities import PADDING
-from ...storage import Storage
+from ...runtime.arrays import Array, Namespace, Scalars, modulo
+from ...store.anchors import Anchors
+from ...store.episodes import NEVER, Index
+from ...store.priorities import PADDING
+from ...store.storage import Storage
 from ..rng import POSITIVE, SPREAD, UNIT
 from .anchors import is_start, limits
 

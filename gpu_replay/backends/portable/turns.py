@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from ...anchors import ORDERED, Anchors
-from ...arrays import Array
-from ...episodes import Queue
-from ...storage import Storage
+from ...runtime.arrays import Array
+from ...store.anchors import ORDERED, Anchors
+from ...store.episodes import Queue
+from ...store.storage import Storage
 from ..rng import POSITIVE, ROUNDS, hashed
 from .anchors import offer
 from .words import shuffled

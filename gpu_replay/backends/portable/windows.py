@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from ...arrays import Array
-from ...episodes import FIRST, LAST, TERMINAL
 from ...reads import View
-from ...recipes import Recipe
-from ...storage import Storage
+from ...runtime.arrays import Array
+from ...sampling.recipes import Recipe
+from ...store.episodes import FIRST, LAST, TERMINAL
+from ...store.storage import Storage
 from .anchors import episode_end, episode_start
 from .draw import Drawn, ids_of
 from .gather import Rows, runs_of

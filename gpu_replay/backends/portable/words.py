@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from ...arrays import Array, Namespace
-from ...device import Device
+from ...runtime.arrays import Array, Namespace
+from ...runtime.device import Device
 from ..rng import GOLDEN, POSITIVE, hashed, mix
 
 _AHEAD = 1 << 14

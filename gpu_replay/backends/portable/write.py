@@ -4,14 +4,14 @@ from typing import Any
 
 import torch
 
-from ... import dtypes
-from ...arrays import THREADED, Array, Namespace, Scalars, against
-from ...device import Fault
-from ...episodes import BROKEN
-from ...forms import Form, inner_ends, stack_error
-from ...priorities import ALPHA, CEILING, SCALE, TOP
-from ...schema import Flag, not_binary
-from ...storage import Storage
+from ...runtime import dtypes
+from ...runtime.arrays import THREADED, Array, Namespace, Scalars, against
+from ...runtime.device import Fault
+from ...store.episodes import BROKEN
+from ...store.priorities import ALPHA, CEILING, SCALE, TOP
+from ...store.schema import Flag, not_binary
+from ...store.storage import Storage
+from ...writing.forms import Form, inner_ends, stack_error
 from .anchors import pushes_through
 from .continuity import continuity, frame
 from .record import Instant, Timeline, record

@@ -6,12 +6,12 @@ import torch
 import triton
 import triton.language as tl
 
-from ...anchors import Anchors
-from ...arrays import Array
-from ...device import Device, Fault
-from ...forms import Form
-from ...recipes import Recipe
-from ...storage import Storage
+from ...runtime.arrays import Array
+from ...runtime.device import Device, Fault
+from ...sampling.recipes import Recipe
+from ...store.anchors import Anchors
+from ...store.storage import Storage
+from ...writing.forms import Form
 from ..interface import Faults, Sampler
 from .forest import Forest, Tree
 from .launch import Launch

@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 
-from ...anchors import Anchors
-from ...arrays import Array
-from ...device import Fault
-from ...episodes import Index
-from ...storage import Storage
+from ...runtime.arrays import Array
+from ...runtime.device import Fault
+from ...store.anchors import Anchors
+from ...store.episodes import Index
+from ...store.storage import Storage
 from .descend import descend
 from .launch import MAX_PLANS, THREADS, Launch
 from .mark import mark

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ...device import ALIGNMENT, Device
+from ...runtime.device import ALIGNMENT, Device
 
 WARPS = 4
 THREADS = 32 * WARPS

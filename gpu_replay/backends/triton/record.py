@@ -6,7 +6,7 @@ A program owns its envs and walks through their new rows in time, so no other re
 import triton
 import triton.language as tl
 
-from ... import forms
+from ...writing import forms
 from .reweigh import TOP
 from .ring import (
     BROKEN,

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ... import priorities
+from ...store import priorities
 from .claim import contend
 from .ring import report
 from .scratch import as_bits

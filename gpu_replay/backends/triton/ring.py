@@ -8,8 +8,8 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from ... import episodes
-from ...storage import Storage
+from ...store import episodes
+from ...store.storage import Storage
 
 FIRST = tl.constexpr(episodes.FIRST)
 LAST = tl.constexpr(episodes.LAST)

@@ -3,7 +3,7 @@
 import torch
 
 from ...hindsight import STRATEGIES
-from ...recipes import Arguments, Recipe
+from ...sampling.recipes import Arguments, Recipe
 from ..interface import Faults, Indexes
 from ..rng import words_used
 from .advance import advance

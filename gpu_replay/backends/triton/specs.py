@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from ...anchors import EPOCHS, ONLINE, ORDERED, PRIORITIZED, RECENT, Anchors
 from ...codecs import Narrow, OneHot, Quantize
-from ...device import ALIGNMENT
 from ...reads import View
-from ...recipes import Fetch
-from ...schema import Field
+from ...runtime.device import ALIGNMENT
+from ...sampling.recipes import Fetch
+from ...store.anchors import EPOCHS, ONLINE, ORDERED, PRIORITIZED, RECENT, Anchors
+from ...store.schema import Field
 from .launch import THREADS
 
 MAX_GROUPS = 32

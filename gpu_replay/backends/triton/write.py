@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from ...arrays import Array
 from ...codecs import OneHot
-from ...device import Fault
-from ...forms import Form
-from ...schema import Field
-from ...storage import Storage
+from ...runtime.arrays import Array
+from ...runtime.device import Fault
+from ...store.schema import Field
+from ...store.storage import Storage
+from ...writing.forms import Form
 from .claim import claim
 from .inspect import inspect
 from .launch import MAX_PLANS, THREADS, Launch

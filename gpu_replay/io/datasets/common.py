@@ -14,9 +14,9 @@ import numpy as np
 from ...buffer import ReplayBuffer
 from ...codecs import FrameStack
 from ...errors import Key, quote
-from ...forms import RESERVED
 from ...reads import under
-from ...schema import Flag, as_array, as_key, flatten, keys_of
+from ...store.schema import Flag, as_array, as_key, flatten, keys_of
+from ...writing.forms import RESERVED
 from ..progress import progress
 
 CHUNK_BYTES = 1 << 24

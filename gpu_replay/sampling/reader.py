@@ -8,18 +8,18 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from tensordict import TensorDict
 
+from ..backends import Backend, Faults, Indexes, Sampler
+from ..backends.portable import survey
+from ..errors import NotEnoughData, integer, real
+from ..runtime.device import Fault, untraced
+from ..store.anchors import EPOCHS, ONLINE, ORDERED, PRIORITIZED, Anchors
+from ..store.episodes import NEVER, Index, Queue, Rule
+from ..store.schema import accept_ids
+from ..store.storage import MASSES, Storage
+from ..writing.writer import Writer
 from . import recipes
-from .anchors import EPOCHS, ONLINE, ORDERED, PRIORITIZED, Anchors
-from .backends import Backend, Faults, Indexes, Sampler
-from .backends.portable import survey
 from .batches import Batch, overwritten
-from .device import Fault, untraced
-from .episodes import NEVER, Index, Queue, Rule
-from .errors import NotEnoughData, integer, real
 from .recipes import Arguments, Recipe, Request
-from .schema import accept_ids
-from .storage import MASSES, Storage
-from .writing import Writer
 
 MAX_PLANS = 256
 

@@ -7,16 +7,25 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..backends import Backend, BackendFactory
+from ..codecs import Encoding
+from ..errors import Key, quote
+from ..reads import under
+from ..runtime.arrays import Array
+from ..runtime.device import Device, Fault, untraced
+from ..store.schema import (
+    Field,
+    Role,
+    Shape,
+    accept_ids,
+    accept_priorities,
+    as_array,
+    flatten,
+    keys_of,
+)
+from ..store.storage import MASSES, Storage, overflow
 from . import forms
-from .arrays import Array
-from .backends import Backend, BackendFactory
-from .codecs import Encoding
-from .device import Device, Fault, untraced
-from .errors import Key, quote
 from .forms import Form, Layout
-from .reads import under
-from .schema import Field, Role, Shape, accept_ids, accept_priorities, as_array, flatten, keys_of
-from .storage import MASSES, Storage, overflow
 
 ROWS, TRANSITIONS, EPISODE, UPDATE = "rows", "transitions", "episode", "update"
 

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from tensordict import TensorDict
 
+from ..errors import Key, quote
 from .batches import Tree, tree_of
-from .errors import Key, quote
+from .reader import Reader
 from .recipes import Arguments, Request
-from .sampling import Reader
 
 
 class Handle:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from . import dtypes
+from ..runtime import dtypes
 from .episodes import NEVER
 from .storage import Storage
 

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from . import dtypes
-from .arrays import Array, Numpy
-from .codecs import Codec, Encoding, FrameStack, OneHot, Quantize, Shape
-from .errors import Key, quote
+from ..codecs import Codec, Encoding, FrameStack, OneHot, Quantize, Shape
+from ..errors import Key, quote
+from ..runtime import dtypes
+from ..runtime.arrays import Array, Numpy
 
 Remote = torch.device | None
 """The buffer's device if the host cannot read it without waiting. None: judge on the host."""

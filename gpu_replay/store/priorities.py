@@ -4,7 +4,7 @@ import sys
 
 import torch
 
-from .device import Device
+from ..runtime.device import Device
 
 SCALE = 2.0**-40
 """So that no sum of masses overflows."""

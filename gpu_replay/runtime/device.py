@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
+from ..errors import NotEnoughData
 from . import dtypes
 from .arrays import Array, Namespace, Numpy, Torch
-from .errors import NotEnoughData
 from .memory import mapped_zeros
 
 ALIGNMENT = 16

@@ -8,8 +8,8 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch.autograd.graph import increment_version
 
-from .dtypes import label
-from .errors import Key, quote
+from ..errors import Key, quote
+from ..runtime.dtypes import label
 from .recipes import Output
 
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import torch
 
-from .errors import Key, quote
-from .schema import Field, Flag, Role
+from ..errors import Key, quote
+from ..store.schema import Field, Flag, Role
 
 # The rows that a step can write to.
 ROW = 0

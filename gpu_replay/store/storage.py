@@ -13,12 +13,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..errors import Key, human, quote
+from ..runtime.arrays import Array, modulo
+from ..runtime.device import Device
+from ..runtime.memory import host_room
 from .anchors import EPOCHS, Anchors
-from .arrays import Array, modulo
-from .device import Device
 from .episodes import BROKEN, TABLE, Index, Queue, Rule
-from .errors import Key, human, quote
-from .memory import host_room
 from .priorities import Priorities
 from .schema import Field
 

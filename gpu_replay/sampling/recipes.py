@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .anchors import ONLINE, PRIORITIZED, UNIFORM, Anchors
-from .episodes import NEVER
-from .errors import Key, integer, quote
-from .hindsight import GOAL, RELABELLED, Goals
-from .reads import Entries, Read, View, check_pad, expand, view_of
-from .schema import Role, Shape, as_key
-from .selectors import Choice
-from .storage import Column
+from ..errors import Key, integer, quote
+from ..hindsight import GOAL, RELABELLED, Goals
+from ..reads import Entries, Read, View, check_pad, expand, view_of
+from ..selectors import Choice
+from ..store.anchors import ONLINE, PRIORITIZED, UNIFORM, Anchors
+from ..store.episodes import NEVER
+from ..store.schema import Role, Shape, as_key
+from ..store.storage import Column
 
 Columns = Mapping[Key, Column]
 

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import torch
 
-from .arrays import Array, Namespace
-from .device import Device
+from ..runtime.arrays import Array, Namespace
+from ..runtime.device import Device
 
 # The bits of a row's flags.
 FIRST, LAST, TERMINAL = 1, 2, 4

@@ -10,15 +10,16 @@ from typing import Any
 
 import torch
 
-from . import dtypes, spans
-from .anchors import Anchors
-from .backends.portable import survey
-from .codecs import Encoding, FrameStack, Narrow, OneHot, Quantize
-from .episodes import BROKEN
-from .errors import Key
-from .priorities import TOP
-from .schema import Field, Role, as_key
-from .storage import Storage
+from ..backends.portable import survey
+from ..codecs import Encoding, FrameStack, Narrow, OneHot, Quantize
+from ..errors import Key
+from ..runtime import dtypes
+from ..store import spans
+from ..store.anchors import Anchors
+from ..store.episodes import BROKEN
+from ..store.priorities import TOP
+from ..store.schema import Field, Role, as_key
+from ..store.storage import Storage
 
 _CODECS = {codec.__name__: codec for codec in (Quantize, Narrow, OneHot, FrameStack)}
 

@@ -1,0 +1,1 @@
+"""Devices, memory, dtypes and array libraries. Nothing here knows of episodes."""

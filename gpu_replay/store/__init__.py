@@ -1,0 +1,1 @@
+"""What a buffer keeps: fields, rings, the episode table, start queues and priorities."""

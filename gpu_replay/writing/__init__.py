@@ -1,0 +1,1 @@
+"""From a write to checked values, and the rows that a backend puts them in."""
