@@ -44,7 +44,8 @@ class Contents:
         """The live rows env by env, each summed to one number."""
         counts = self.head - self.tail
         result, starts = np.zeros(counts.sum()), counts.cumsum() - counts - self.tail
-        for _, piece, rows in checkpoints.read(self.folder, self.chunks(key)):
+        for chunk in self.chunks(key):
+            piece, rows = checkpoints.read(self.folder, chunk)
             env, pos = piece.places()
             live = pos >= self.tail[env]
             result[(starts[env] + pos)[live]] = rows.reshape(len(pos), -1).sum(1).numpy()[live]
@@ -71,11 +72,8 @@ class Contents:
         for key, field in self.fields.items():
             if _is_image(field) and (chunks := self.chunks(key)):
                 found[".".join(key)] = frames = []
-                places = (np.arange(FRAMES) + 0.5) / FRAMES * len(chunks)
-                picked = [chunks[int(place)] for place in places]
-                for place, (_, piece, rows) in zip(
-                    places, checkpoints.read(self.folder, picked), strict=True
-                ):
+                for place in (np.arange(FRAMES) + 0.5) / FRAMES * len(chunks):
+                    piece, rows = checkpoints.read(self.folder, chunks[int(place)])
                     env, pos = piece.places()
                     live = np.flatnonzero(pos >= self.tail[env])
                     frames.append(_picture(field, rows[live[int(place % 1 * len(live))]]))

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -162,23 +163,29 @@ def choose(folder: Folder, shard: int | None) -> dict[str, Any]:
     return shards[shard]
 
 
-def read(
-    folder: Folder, chunks: list[Mapping[str, Any]]
-) -> Iterator[tuple[int, Spans, torch.Tensor]]:
-    """Each chunk's column, spans and rows, once its checksum has been found right."""
-    jobs = ((chunk,) for chunk in chunks)
-    with progress("Loading", sum(chunk["bytes"] for chunk in chunks), "B") as bar:
-        for tensors, chunk in zip(_in_threads(folder.read_chunk, jobs), chunks, strict=True):
-            yield chunk["column"], Spans(chunk["env"], *tensors["spans"].numpy()), tensors["rows"]
-            bar.update(chunk["bytes"])
+def read(folder: Folder, chunk: Mapping[str, Any]) -> tuple[Spans, torch.Tensor]:
+    """A chunk's spans and rows, once its checksum has been found right."""
+    tensors = folder.read_chunk(chunk)
+    return Spans(chunk["env"], *tensors["spans"].numpy()), tensors["rows"]
 
 
 def fill(folder: Folder, shard: Mapping[str, Any], storage: Storage) -> None:
     """A `moving.Fill`."""
-    tensors = list(storage.per_row().values())
+    tensors, chunks = list(storage.per_row().values()), shard["chunks"]
+
+    def put(chunk: Mapping[str, Any], piece: Spans, rows: torch.Tensor) -> int:
+        return spans.put(storage, tensors[chunk["column"]], piece, rows)
+
+    if storage.device.remote:  # One chunk at a time on the device, in this thread's stream.
+        pieces = _in_threads(partial(read, folder), zip(chunks))
+        counts: Iterator[int] = (put(chunk, *x) for x, chunk in zip(pieces, chunks, strict=True))
+    else:
+        counts = _in_threads(lambda chunk: put(chunk, *read(folder, chunk)), zip(chunks))
     placed = [0] * len(tensors)
-    for column, piece, rows in read(folder, shard["chunks"]):
-        placed[column] += spans.put(storage, tensors[column], piece, rows)
+    with progress("Loading", sum(chunk["bytes"] for chunk in chunks), "B") as bar:
+        for rows, chunk in zip(counts, chunks, strict=True):
+            placed[chunk["column"]] += rows
+            bar.update(chunk["bytes"])
     if set(placed) != {survey.rows(storage)}:
         raise CheckpointError(f"{folder.path}: its chunks do not hold each live row once")
     _remember(folder, shard, storage)

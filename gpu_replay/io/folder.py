@@ -39,7 +39,9 @@ def _tuples(value: Any) -> Any:
     """JSON's lists as tuples, which keys and shapes must be."""
     if isinstance(value, dict):
         return {key: _tuples(inner) for key, inner in value.items()}
-    return tuple(map(_tuples, value)) if isinstance(value, list) else value
+    if not isinstance(value, list):
+        return value
+    return tuple(value if set(map(type, value)) == {int} else map(_tuples, value))
 
 
 def _write(path: Path, data: bytes) -> None:

@@ -81,12 +81,12 @@ def put(storage: Storage, tensor: torch.Tensor, spans: Spans, rows: torch.Tensor
         starts = counts.cumsum() - counts + live.begin - spans.begin
         rows = rows[torch.from_numpy(_runs(starts, live.end - live.begin)).to(rows.device)]
     tensor, slots = dtypes.carried(tensor), _slots(storage, live)
-    if isinstance(slots, slice):
+    if tensor.is_cpu:  # In NumPy, whose one thread leaves the other cores to other pieces.
+        tensor.numpy()[slots if isinstance(slots, slice) else slots.numpy()] = rows.numpy()
+    elif isinstance(slots, slice):
         tensor[slots].copy_(rows)
-    elif storage.device.remote:
-        tensor[slots] = rows.to(tensor.device)
     else:
-        storage.device.xp.put_rows(tensor.numpy(), slots.numpy(), rows.numpy())
+        tensor[slots] = rows.to(tensor.device)
     return live.rows
 
 

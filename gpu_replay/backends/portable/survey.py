@@ -6,7 +6,7 @@ import torch
 
 from ...runtime.arrays import Array
 from ...store.anchors import PER_EPISODE, PRIORITIZED, Anchors
-from ...store.episodes import FIRST, Queue, Rule
+from ...store.episodes import FIRST, MASK, Queue, Rule
 from ...store.storage import Storage
 from .anchors import episode_start, is_start, limits, offer
 from .record import Timeline, enqueue
@@ -87,7 +87,18 @@ def longest(storage: Storage) -> Longest:
 def build_queue(storage: Storage, rule: Rule) -> Queue:
     """Index the live rows under a new rule, as if each env had begun at its oldest one."""
     queue = storage.new_queue(rule)
-    _index(storage, queue)
+    xp, time = storage.device.xp, Timeline(storage.device.xp)
+    env = xp.arange(storage.num_envs)[:, None]
+    head, tail = storage.head[env], storage.tail[env]
+    longest_ring = storage.size if storage.device.remote else int((head - tail).max())
+    steps = max(_CHUNK // storage.num_envs, 1)
+    opened = tail if rule.period == 1 else oldest_starts(storage)[:, None]
+    for start in range(0, longest_ring, steps):
+        pos = tail + (xp.arange(min(steps, longest_ring - start)) + start)
+        present = pos < head
+        slot = xp.where(present, storage.slot(env, pos), storage.spare)
+        opened = time.peak(xp.where((storage.flags[slot] & FIRST) != 0, pos, time.final(opened)))
+        enqueue(xp, time, storage, queue, env, pos, slot, pos - opened, present)
     return queue
 
 
@@ -99,29 +110,39 @@ def oldest_starts(storage: Storage) -> Array:
 
 
 def rebuild_table(storage: Storage, episodes: torch.Tensor, starts: torch.Tensor) -> None:
-    """Fill the table of rows that were copied in.
+    """Fill the table of a new storage, from the flags of the rows that were copied in.
 
-    Their envs have had so many `episodes`, and `starts` are their `oldest_starts`.
+    Their envs have had so many `episodes`, and `starts` are their `oldest_starts`. It works in the
+    order of the slots, at a tenth of the cost of `build_queue`.
     """
-    xp, table = storage.device.xp, storage.table
-    _index(storage, table)  # Only to learn how many of them are live.
-    table.counts.copy_(episodes - table.counts)
-    oldest = storage.slot(xp.arange(storage.num_envs), table.pushed)
-    _index(storage, table)
-    table.entries[oldest] = storage.device.view(starts)
-
-
-def _index(storage: Storage, queue: Queue) -> None:
-    device = storage.device
-    xp, time = device.xp, Timeline(device.xp)
-    env = xp.arange(storage.num_envs)[:, None]
-    head, tail = storage.head[env], storage.tail[env]
-    longest_ring = storage.size if device.remote else int((head - tail).max())
-    steps = max(_CHUNK // storage.num_envs, 1)
-    opened = tail if queue.rule.period == 1 else oldest_starts(storage)[:, None]
-    for start in range(0, longest_ring, steps):
-        pos = tail + (xp.arange(min(steps, longest_ring - start)) + start)
-        present = pos < head
-        slot = xp.where(present, storage.slot(env, pos), storage.spare)
-        opened = time.peak(xp.where((storage.flags[slot] & FIRST) != 0, pos, time.final(opened)))
-        enqueue(xp, time, storage, queue, env, pos, slot, pos - opened, present)
+    envs, size, (entries, through, _) = storage.num_envs, storage.size, storage.table.tensors
+    head, tail = storage.cursors_tensor[:2]
+    flags, through = storage.flags_tensor[:-1].view(envs, size), through[:-1].view(envs, size)
+    group, width = max(_CHUNK // size, 1), min(size, _CHUNK)
+    blocks = [
+        (slice(env, env + group), slice(at, at + width))
+        for env in range(0, envs, group)
+        for at in range(0, size, width)
+    ]
+    count = torch.zeros_like(head)
+    for block in blocks:
+        through[block] = (flags[block] & FIRST).cumsum(1, dtype=torch.int32) + count[
+            block[0], None
+        ].int()
+        count[block[0]] = through[block][:, -1]
+    # Slots before the oldest row's hold later rows.
+    every, oldest = torch.arange(envs, device=head.device), tail % size
+    wrapped = through[every, oldest] - (flags[every, oldest] & FIRST)
+    base = episodes - count - wrapped
+    for rows, part in blocks:
+        offsets = torch.arange(part.start, min(part.stop, size), device=head.device)
+        numbers = through[rows, part] + torch.where(
+            offsets < oldest[rows, None], (base + count)[rows, None], base[rows, None]
+        )
+        through[rows, part] = numbers & MASK
+        env, at = (flags[rows, part] & FIRST).nonzero(as_tuple=True)
+        number, env = numbers[env, at] - 1, env + rows.start
+        entries[env * size + number % size] = tail[env] + (offsets[at] - tail[env]) % size
+    number = episodes - count - ((flags[every, oldest] & FIRST) == 0).long()
+    entries[every * size + number % size] = starts
+    storage.table.counts.copy_(episodes)
