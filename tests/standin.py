@@ -48,7 +48,10 @@ class CompileOnlyDriver:
         return {"max_shared_mem": 101376}
 
     def load_binary(self, name, cubin, shared, device):
-        return None, 0, 0, 0, 1024
+        return 0, 0, 0, 0, 1024
+
+    def unload_module(self, module):
+        pass
 
     def launcher_cls(self, source, metadata):
         """A compiled kernel outlives the driver that loaded it, so it logs to the current one."""

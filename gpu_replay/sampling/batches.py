@@ -12,6 +12,8 @@ from ..errors import Key, quote
 from ..runtime.dtypes import label
 from .recipes import Output
 
+_TAKES_LISTS = torch.__version__ >= (2, 6)
+
 
 class Tree(NamedTuple):
     """One TensorDict of a batch."""
@@ -91,6 +93,9 @@ class Batch:
 
 def overwritten(tensors: Sequence[torch.Tensor]) -> None:
     """Lets autograd notice if it still needed the batch that these tensors held."""
+    if _TAKES_LISTS:
+        increment_version(tensors)
+        return
     for tensor in tensors:
         if not tensor.is_inference():
             increment_version(tensor)

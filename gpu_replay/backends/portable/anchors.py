@@ -121,7 +121,9 @@ def offer(
         front = xp.minimum(lower + span, end)
         lowest = pushes_through(xp, storage, queue, env, front - 1) - fits * 1
     else:  # Each window is pushed by its last row, so the episode's bounds do not matter.
-        front, fits = xp.minimum(lower + (span - 1), upper), False
-        lowest = pushes_through(xp, storage, queue, env, front - 1)
-    beyond = pushes_through(xp, storage, queue, env, upper - 1)
+        front, fits = xp.minimum(lower + xp.number(span - 1), upper), False
+        lowest = pushes_through(xp, storage, queue, env, front - xp.number(1))
+    beyond = xp.take(queue.pushed, env)
+    if anchors.padded or anchors.ahead or not anchors.inside:  # Otherwise `upper` is the head.
+        beyond = pushes_through(xp, storage, queue, env, upper - 1)
     return Offer(lower, upper, lowest, (beyond - lowest) * (upper > lower), fits)

@@ -6,7 +6,7 @@ Values are per env. With a `Timeline` they have a last dimension for time, and c
 from typing import Any
 
 from ...runtime.arrays import Array, Namespace
-from ...store.episodes import FINISHED, FIRST, LAST, MASK, TERMINAL, Queue
+from ...store.episodes import FINISHED, FIRST, LAST, MASK, NEVER, TERMINAL, Queue
 from ...store.priorities import TOP
 from ...store.storage import Storage
 
@@ -55,14 +55,14 @@ def record(
     Returns their positions, and their slots: the spare one for a row that is absent, or evicted
     by this same write.
     """
-    size, spare = xp.number(storage.size), storage.spare
+    size, spare, one = xp.number(storage.size), xp.number(storage.spare), xp.number(1)
     base = env * size
     pos, closed = xp.take(storage.head, env), xp.take(storage.closed, env)
     first = first | time.previous(last, closed != xp.number(0))
     if present is not None:
         first = first & present
         pos = pos + time.total(present) - 1
-    head = time.final(pos) + xp.number(1)
+    head = time.final(pos) + one
     tail = xp.maximum(xp.take(storage.tail, env), head - size)
     slot = base + pos % size
     if present is None:
@@ -80,7 +80,7 @@ def record(
         flags = flags + terminal * TERMINAL
     xp.put(storage.flags, slot, flags)
     if starting:
-        before = xp.where(first & (pos > tail), base + (pos - 1) % size, spare)
+        before = xp.where(first & (pos > tail), base + (pos - one) % size, spare)
         xp.put(storage.flags, before, xp.take(storage.flags, before) | LAST)
         opened = time.peak(xp.where(first, pos, opened))
         xp.put(storage.opened, env, time.final(opened))
@@ -111,11 +111,14 @@ def enqueue(
     push = queue.rule.pushes(xp, age)
     if present is not None:
         push = push & present
-    count = xp.take(queue.pushed, env)
+    count, spare = xp.take(queue.pushed, env), xp.number(storage.spare)
     if xp.maybe(push):
-        count = count + time.total(push)
-        entry = env * storage.size + (count - 1) % storage.size
-        entry = xp.where(push & (slot != storage.spare), entry, storage.spare)
-        xp.put(queue.entries, entry, pos - xp.minimum(age, queue.rule.reach))
+        size, before, count = xp.number(storage.size), count, count + time.total(push)
+        if present is None and queue.rule.onward != NEVER:
+            entry = env * size + before % size  # After a row that does not push, this one is free.
+        else:
+            entry = env * size + (count - xp.number(1)) % size
+            entry = xp.where(push if present is None else push & (slot != spare), entry, spare)
+        xp.put(queue.entries, entry, pos - xp.minimum(age, xp.number(queue.rule.reach)))
         xp.put(queue.pushed, env, time.final(count))
     xp.put(queue.through, slot, count & xp.number(MASK))
