@@ -40,6 +40,8 @@ class Backend(Protocol):
     """
 
     storage: Storage
+    defers: bool
+    """Whether it leaves failures in their `Fault`, and does not raise them at once."""
 
     def append(self, form: Form, values: list[Array], steps: int | None, fault: Fault) -> None:
         """Append `steps` steps per env, or a single one whose values have no time dimension."""

@@ -64,7 +64,9 @@ def _misfit(storage: Storage, anchors: Anchors, late: bool) -> ValueError:
 class Kind:
     """What the calls with the same anchors share."""
 
-    def __init__(self, storage: Storage, anchors: Anchors) -> None:
+    def __init__(self, storage: Storage, anchors: Anchors, late: bool) -> None:
+        self.late = late
+        """The backend leaves failures for `poll`."""
         errors = (partial(error, storage, anchors) for error in (_shortage, _misfit))
         self.faults = Faults(*(Fault(storage.device, error) for error in errors))
         if anchors.by in (ONLINE, ORDERED, EPOCHS):
@@ -185,7 +187,7 @@ class Reader:
         anchors = recipe.anchors
         if anchors not in self._kinds:
             self.device.forbid_capture("the first sample of a kind")
-            self._kinds[anchors] = Kind(self._storage, anchors)
+            self._kinds[anchors] = Kind(self._storage, anchors, self._backend.defers)
         if anchors.by == PRIORITIZED:
             priorities = self._storage.prioritize()
             if priorities.alpha is None:
@@ -195,9 +197,13 @@ class Reader:
         return self._kinds[anchors]
 
     @property
-    def _storage(self) -> Storage:
+    def _backend(self) -> Backend:
         assert self._writer.backend is not None
-        return self._writer.backend.storage
+        return self._writer.backend
+
+    @property
+    def _storage(self) -> Storage:
+        return self._backend.storage
 
     def _indexes(self, anchors: Anchors) -> Indexes:
         if anchors.by == PRIORITIZED:
@@ -216,13 +222,12 @@ class Reader:
         return self._use(queue)
 
     def _tree(self, anchors: Anchors) -> Index:
-        storage, backend = self._storage, self._writer.backend
+        storage = self._storage
         tree = storage.trees.get(anchors)
         if tree is None:
-            assert backend is not None
             self.device.forbid_capture("indexing a new window length")
             storage.make_room(storage.trees)
-            tree = storage.trees[anchors] = backend.tree(anchors)
+            tree = storage.trees[anchors] = self._backend.tree(anchors)
         return self._use(tree)
 
     def _use(self, index: _Index) -> _Index:
@@ -239,7 +244,8 @@ class Reader:
     ) -> list[torch.Tensor]:
         recipe, batch_size, kind, _, run = plan
         anchors, device = recipe.anchors, self.device
-        kind.poll()
+        if kind.late:
+            kind.poll()
         if anchors.given:
             ids = accept_ids(arguments.ids, device.torch if device.remote else None)
             arguments = arguments._replace(ids=ids)
@@ -248,7 +254,7 @@ class Reader:
         if not kind.proven:
             self._prove(recipe, batch_size)
         tensors = run(self._indexes(anchors), arguments, out)
-        if not (kind.proven and device.remote):
+        if not kind.proven or (kind.late and not device.remote):
             device.wait()
             kind.poll(late=False)
             kind.proven = True

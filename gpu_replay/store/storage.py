@@ -22,6 +22,8 @@ from .episodes import BROKEN, TABLE, Index, Queue, Rule
 from .priorities import Priorities
 from .schema import Field
 
+EVERY = slice(None)
+"""On the host, all envs as an index. It takes views, at a third of the cost of an array."""
 FLAGS, MASSES = "flags", "priorities"
 MAX_INDEXES = 4
 """So many queues are kept, and so many sum trees."""
@@ -68,6 +70,7 @@ class Storage:
     ) -> None:
         self.device, self.num_envs, self.size = device, num_envs, size
         self._size = device.xp.number(size)
+        self._bases = np.arange(num_envs) * size
         self.spare = num_envs * size
         self.columns = {f.key: Column(device, f, self.spare + 1, f.key in host) for f in fields}
         self.random = device.zeros((2,), torch.int64)
@@ -139,7 +142,13 @@ class Storage:
         if type(pos) is int:
             return env * self.size + pos % self.size
         offset = modulo(pos, self._size)
-        return offset if self.num_envs == 1 else env * self._size + offset
+        return offset if self.num_envs == 1 else self.base(env) + offset
+
+    def base(self, env: Array) -> Array:
+        """The first slot of each env."""
+        if env is EVERY:
+            return self._bases
+        return env * (self.size if type(env) is int else self._size)
 
     def per_row(self) -> dict[Any, torch.Tensor]:
         """What a copy of the rows must hold, in the order in which it is stored."""

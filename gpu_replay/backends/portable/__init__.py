@@ -19,7 +19,7 @@ from .write import PortableWriter
 
 class PortableBackend:
     def __init__(self, storage: Storage) -> None:
-        self.storage = storage
+        self.storage, self.defers = storage, storage.device.remote
         self._words = Words(storage.device, storage.random)
         self._recyclers: dict[Key, Recycler] = defaultdict(lambda: Recycler(storage.device.torch))
         self._writer = PortableWriter(storage)

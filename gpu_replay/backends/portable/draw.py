@@ -9,7 +9,7 @@ from ...runtime.arrays import Array, Namespace, Scalars, modulo
 from ...sampling.recipes import Arguments, Recipe
 from ...store.anchors import EPOCHS, ONLINE, ORDERED, PRIORITIZED, RECENT
 from ...store.episodes import Queue
-from ...store.storage import Storage
+from ...store.storage import EVERY, Storage
 from ..interface import Faults, Indexes
 from ..rng import RECENT_SCALE, ROUNDS, UNIT, words_used
 from .anchors import episode_end, is_start, limits, offer
@@ -67,9 +67,11 @@ class Drawer:
     def _begin(self, short: Array) -> Array | None:
         """Fail if there are too few anchors, or else use up the words. Returns `Drawn.ok`."""
         self.faults.empty.report(short)
-        ok = (~short).expand(self.count) if self.device.remote else None
-        self.words.advance(self.used if ok is None else ok[0] * self.used)
-        return ok
+        if not self.device.remote:
+            self.words.advance(self.used)
+            return None
+        self.words.advance(~short * self.used)
+        return (~short).expand(self.count)
 
     def _weighted(self, tree: Tree, beta: Array, words: Array) -> Drawn:
         xp = self.xp
@@ -100,14 +102,14 @@ class Drawer:
             lower, upper, lowest, number, fits = offer(Scalars, storage, anchors, queue, 0)
             total = number
         else:
-            envs = xp.arange(storage.num_envs)
+            envs = xp.arange(storage.num_envs) if self.device.remote else EVERY
             lower, upper, lowest, number, fits = offer(xp, storage, anchors, queue, envs)
             shares = number
             if recent:
                 scale = RECENT_SCALE / math.expm1(-self.recipe.number)
                 shares = xp.cast(self._decayed(number) * scale, "int64")
             ends = xp.cumsum(shares)
-            total = ends[-1]
+            total = ends[-1] if self.device.remote else ends.item(-1)
         ok = self._begin(total < self.needed)
         if ok is not None:
             total = total.clamp(min=1)

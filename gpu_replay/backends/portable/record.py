@@ -53,12 +53,13 @@ def record(
     """Append the rows that are `present`; None stands for all, in a single step.
 
     Returns their positions, and their slots: the spare one for a row that is absent, or evicted
-    by this same write.
+    by this same write. With `EVERY` env, only the slots outlast the call.
     """
     size, spare, one = xp.number(storage.size), xp.number(storage.spare), xp.number(1)
-    base = env * size
+    base = storage.base(env)
     pos, closed = xp.take(storage.head, env), xp.take(storage.closed, env)
-    first = first | time.previous(last, closed != xp.number(0))
+    follows_an_end = time.previous(last, closed != xp.number(0))
+    first = follows_an_end if first is False else first | follows_an_end
     if present is not None:
         first = first & present
         pos = pos + time.total(present) - 1
@@ -76,7 +77,7 @@ def record(
     flags = first * FIRST if starting else 0
     if xp.maybe(last):
         flags = flags + last * LAST
-    if xp.maybe(terminal):
+    if terminal is not False and xp.maybe(terminal):
         flags = flags + terminal * TERMINAL
     xp.put(storage.flags, slot, flags)
     if starting:
@@ -115,9 +116,9 @@ def enqueue(
     if xp.maybe(push):
         size, before, count = xp.number(storage.size), count, count + time.total(push)
         if present is None and queue.rule.onward != NEVER:
-            entry = env * size + before % size  # After a row that does not push, this one is free.
+            entry = storage.base(env) + before % size  # After a row that does not push, this one is free.
         else:
-            entry = env * size + (count - xp.number(1)) % size
+            entry = storage.base(env) + (count - xp.number(1)) % size
             entry = xp.where(push if present is None else push & (slot != spare), entry, spare)
         xp.put(queue.entries, entry, pos - xp.minimum(age, xp.number(queue.rule.reach)))
         xp.put(queue.pushed, env, time.final(count))

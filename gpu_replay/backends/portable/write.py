@@ -5,12 +5,12 @@ from typing import Any
 import torch
 
 from ...runtime import dtypes
-from ...runtime.arrays import THREADED, Array, Namespace, Scalars, against
+from ...runtime.arrays import THREADED, Array, Namespace, Numpy, Scalars, against
 from ...runtime.device import Fault
 from ...store.episodes import BROKEN
 from ...store.priorities import ALPHA, CEILING, SCALE, TOP
 from ...store.schema import Flag, not_binary
-from ...store.storage import Storage
+from ...store.storage import EVERY, Storage
 from ...writing.forms import Form, inner_ends, stack_error
 from .anchors import pushes_through
 from .continuity import continuity, frame
@@ -80,6 +80,7 @@ class PortableWriter:
             targets = self._transitions(xp, time, env, first, last, terminal, present)
         else:
             first, last = (False if x is None else x for x in (first, last))
+            env = EVERY if xp is Numpy and steps is None else env
             targets = (record(xp, time, storage, env, first, last, terminal, present)[1],)
 
         for key, before, after in form.stacks:

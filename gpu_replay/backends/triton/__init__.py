@@ -38,7 +38,7 @@ def probe(device: Device) -> None:
 
 class TritonBackend:
     def __init__(self, storage: Storage) -> None:
-        self.storage = storage
+        self.storage, self.defers = storage, True
         self._writer = TritonWriter(storage)
         self._forest = Forest(storage)
 
