@@ -21,7 +21,7 @@ import torch
 from . import manual
 from .manual import ROOT
 
-FILES = ("cycle", "limits", "learner", "startup", "dropins", "calls", "checkpoints", "import")
+FILES = ("limits", "cycle", "learner", "startup", "dropins", "calls", "checkpoints", "import")
 PACKAGES = (
     "torch",
     "triton",

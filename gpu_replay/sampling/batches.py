@@ -12,7 +12,7 @@ from ..errors import Key, quote
 from ..runtime.dtypes import label
 from .recipes import Output
 
-_TAKES_LISTS = torch.__version__ >= (2, 6)
+_TAKES_LISTS = torch.__version__ >= "2.6"
 
 
 class Tree(NamedTuple):

@@ -116,7 +116,9 @@ def enqueue(
     if xp.maybe(push):
         size, before, count = xp.number(storage.size), count, count + time.total(push)
         if present is None and queue.rule.onward != NEVER:
-            entry = storage.base(env) + before % size  # After a row that does not push, this one is free.
+            entry = (
+                storage.base(env) + before % size
+            )  # After a row that does not push, this one is free.
         else:
             entry = storage.base(env) + (count - xp.number(1)) % size
             entry = xp.where(push if present is None else push & (slot != spare), entry, spare)
