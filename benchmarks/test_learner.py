@@ -66,7 +66,7 @@ def test_learner(name, device, benchmark, measure):
         optimizer.step()
         return loss.item()
 
+    benchmark.group = "learner, steps a second"
     seconds = measure(step, lambda: None)
     assert np.isfinite(step())
-    benchmark.group = "learner, steps a second"
     benchmark.extra_info.update(row="the demo's world model", figures={name: 1 / seconds})
