@@ -109,7 +109,9 @@ def chart(report: dict, path: Path) -> None:
         ]
         if points:
             marker = "x" if peer == "indexing" else "o"
-            axes.scatter(*zip(*points, strict=True), s=28, c=colour, marker=marker, label=peer, zorder=2)
+            axes.scatter(
+                *zip(*points, strict=True), s=28, c=colour, marker=marker, label=peer, zorder=2
+            )
     axes.axvline(1, color="black", linewidth=1)
     axes.set(xscale="log", ylim=(len(rows) - 0.5, -0.5))
     ticks = [tick for tick in (0.5, 1, 2, 5, 10, 20, 50, 100) if tick <= axes.get_xlim()[1]]

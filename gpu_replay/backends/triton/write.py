@@ -124,7 +124,9 @@ class _Plan:
             programs += blocks(rows, pair_rows) if pairs else 0
             columns = tuple(storage.columns[link.key].tensor for link in self._links)
             rest = (columns, verdict, flags, checks, pairs, pair_rows, form.episode)
-            self.before.append(Launch(device, inspect, programs, *common, *rest))
+            # Comparing stacks beside other fields takes more registers than the usual budget.
+            budget = {"maxnreg": 255} if form.stacks else {}
+            self.before.append(Launch(device, inspect, programs, *common, *rest, **budget))
         if updating:
             for settle in (False, True):
                 bids = (storage.claims_tensor, verdict, flags.ids, settle, THREADS)
