@@ -25,8 +25,8 @@ class Goals(NamedTuple):
 
     strategy: str
     ratio: float
-    goal: Any
-    achieved: Any
+    goal: Key
+    achieved: Key
 
     @property
     def threshold(self) -> int:
@@ -34,7 +34,7 @@ class Goals(NamedTuple):
 
     def check(self, reads: Mapping[Key, Read], fields: Mapping[Key, Field]) -> Key:
         """The stored key of the achieved goal, or a ValueError if a batch cannot be relabelled."""
-        goal, achieved, reward = as_key(self.goal), as_key(self.achieved), ("reward",)
+        goal, achieved, reward = self.goal, self.achieved, ("reward",)
         for name, key in (("goal", goal), ("achieved", achieved), ("reward", reward)):
             if key not in reads:
                 known = ", ".join(map(quote, reads))
@@ -114,7 +114,7 @@ class Hindsight:
 
 
 def _entry(node: Any, key: Key) -> Any:
-    """`node.get(key, None)` at a tenth of the cost."""
+    """`node.get(key, None)`, without the cost of its checks."""
     for name in key:
         node = None if node is None else node._tensordict.get(name)
     return node

@@ -64,9 +64,9 @@ def save(folder: Folder, described: dict[str, Any], storage: Storage | None, tea
         def begin() -> tuple[dict[str, Any], ...]:
             folder.create()
             stack.enter_context(folder.locked(writing=True))
-            folder.sweep()  # What killed saves left may be in the way.
+            older = folder.sweep()  # What killed saves left may be in the way.
             stack.callback(_tidy, folder)
-            return folder.replaceable() or ()
+            return older
 
         older = team.together(begin if team.rank == 0 else tuple)[0]
         token = secrets.token_hex(8)

@@ -108,7 +108,7 @@ class Folder:
             raise _Later(f"{self._manifest} has format {content['format']}: upgrade gpu_replay")
         return _tuples(content["shards"])
 
-    def replaceable(self) -> tuple[dict[str, Any], ...] | None:
+    def _replaceable(self) -> tuple[dict[str, Any], ...] | None:
         """`shards` for a save: none if there is no manifest, and None if it is damaged."""
         try:
             return self.shards()
@@ -131,13 +131,15 @@ class Folder:
         os.replace(draft, self._manifest)
         _sync(self.path)
 
-    def sweep(self) -> None:
-        """Delete the files of our own naming that the manifest does not list."""
-        if (shards := self.replaceable()) is not None:
-            listed = {chunk["file"] for shard in shards for chunk in shard["chunks"]}
-            for name in os.listdir(self.path):
-                if name not in listed and _OURS.fullmatch(name):
-                    (self.path / name).unlink(missing_ok=True)
+    def sweep(self) -> tuple[dict[str, Any], ...]:
+        """Delete files of our own naming that the manifest does not list. Returns its shards."""
+        if (shards := self._replaceable()) is None:
+            return ()
+        listed = {chunk["file"] for shard in shards for chunk in shard["chunks"]}
+        for name in os.listdir(self.path):
+            if name not in listed and _OURS.fullmatch(name):
+                (self.path / name).unlink(missing_ok=True)
+        return shards
 
     def write_chunk(self, name: str, tensors: Mapping[str, torch.Tensor]) -> dict[str, Any]:
         """Returns its entry in the manifest."""

@@ -13,7 +13,7 @@ from ..reads import Entries, Read, View, check_pad, expand, view_of
 from ..selectors import Choice
 from ..store.anchors import ONLINE, PRIORITIZED, UNIFORM, Anchors
 from ..store.episodes import NEVER
-from ..store.schema import Role, Shape, as_key
+from ..store.schema import Role, Shape
 from ..store.storage import Column
 
 Columns = Mapping[Key, Column]
@@ -224,13 +224,21 @@ def transitions(
             ahead = max(ahead, view.shift + n_step - 1)
     if goals and columns:
         column = columns[goals.check(reads, {key: c.field for key, c in columns.items()})]
-        read = reads[as_key(goals.goal)]
+        read = reads[goals.goal]
         fetches.append(made.make(GOAL, read, column, View(origin=2)))
         ahead = NEVER if goals.strategy == "final" else ahead
     anchors = Anchors(2, behind=made.behind, ahead=ahead, by=by)
     parts = anchors, tuple(fetches), tuple(made.views)
-    recipe = Recipe(*parts, n_step=n_step, sums=tuple(sums), number=number, goals=goals)
-    return _checked(replace(recipe, with_steps=bool(with_steps)))
+    return _checked(
+        Recipe(
+            *parts,
+            n_step=n_step,
+            sums=tuple(sums),
+            number=number,
+            goals=goals,
+            with_steps=bool(with_steps),
+        )
+    )
 
 
 Request = tuple[Any, ...]

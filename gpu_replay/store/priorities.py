@@ -16,8 +16,6 @@ PADDING = 16
 class Priorities:
     """A row's mass is `priority**alpha * SCALE`, with an alpha of 1 until a sample names one."""
 
-    ROW_BYTES = 8
-
     def __init__(self, device: Device, slots: int) -> None:
         self.alpha: float | None = None
         self.ceiling = sys.float_info.max

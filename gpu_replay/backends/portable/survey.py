@@ -113,7 +113,7 @@ def rebuild_table(storage: Storage, episodes: torch.Tensor, starts: torch.Tensor
     """Fill the table of a new storage, from the flags of the rows that were copied in.
 
     Their envs have had so many `episodes`, and `starts` are their `oldest_starts`. It works in the
-    order of the slots, at a tenth of the cost of `build_queue`.
+    order of the slots, which takes fewer passes than `build_queue`.
     """
     envs, size, (entries, through, _) = storage.num_envs, storage.size, storage.table.tensors
     head, tail = storage.cursors_tensor[:2]
