@@ -4,13 +4,16 @@ from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
 import torch
 from tensordict import TensorDict
+from torch.compiler import is_compiling
 
 from .errors import Key, quote, real
 from .reads import Read
-from .runtime.arrays import against
-from .store.schema import Field, Role, as_key
+from .runtime.arrays import THREADED, Array, against, as_numpy
+from .runtime.dtypes import NUMPY
+from .store.schema import Field, Role, as_key, entry
 
 RELABELLED, GOAL = ("hindsight", "relabelled"), ("hindsight", "goal")
 STRATEGIES = ("future", "final", "episode")
@@ -94,39 +97,47 @@ class Hindsight:
 
     def relabel(self, batch: TensorDict, gamma: float) -> None:
         """Put the goals that the gather fetched in place, with what follows from them."""
-        chosen, new = _entry(batch, RELABELLED), _entry(batch, GOAL)
-        later = _entry(batch, ("next",))
-        achieved, reward = _entry(later, self.achieved), _entry(later, ("reward",))
-        rewards = _judged("reward", self.reward, achieved, new, reward)
-        torch.where(against(chosen, reward), rewards, reward, out=reward)
-        rows = against(chosen, new)
-        for level in (batch, later):
-            if (goal := _entry(level, self.goal)) is not None:
-                torch.where(rows, new, goal, out=goal)
+        chosen, new, later = entry(batch, RELABELLED), entry(batch, GOAL), entry(batch, ("next",))
+        achieved, reward = entry(later, self.achieved), entry(later, ("reward",))
+        _overlay(chosen, _judged("reward", self.reward, achieved, new, reward), [reward])
+        goals = entry(batch, self.goal), entry(later, self.goal)
+        _overlay(chosen, new, [goal for goal in goals if goal is not None])
         if self.terminated is not None:
             terminated, truncated = later.get("terminated"), later.get("truncated")
             reached = _judged("terminated", self.terminated, achieved, new, terminated)
             truncated |= terminated
-            torch.where(chosen, reached, terminated, out=terminated)
+            _overlay(chosen, reached, [terminated])
             truncated &= ~terminated
             bootstrap = batch.get("bootstrap")
-            torch.where(chosen, (~terminated).to(bootstrap.dtype) * gamma, bootstrap, out=bootstrap)
-
-
-def _entry(node: Any, key: Key) -> Any:
-    """`node.get(key, None)`, without the cost of its checks."""
-    for name in key:
-        node = None if node is None else node._tensordict.get(name)
-    return node
+            _overlay(chosen, (~terminated).to(bootstrap.dtype) * gamma, [bootstrap])
 
 
 def _judged(
     name: str, judge: Judge, achieved: torch.Tensor, goal: torch.Tensor, like: torch.Tensor
-) -> torch.Tensor:
-    result = torch.as_tensor(judge(achieved, goal), dtype=like.dtype, device=like.device)
+) -> Array:
+    result = judge(achieved, goal)
+    if not isinstance(result, (np.ndarray, torch.Tensor)):
+        result = torch.as_tensor(result)
     if result.shape != like.shape:
         raise ValueError(
             f"hindsight's {name}: expected a result of shape {tuple(like.shape)}, "
             f"got {tuple(result.shape)}"
         )
-    return result.detach() if result.requires_grad else result
+    return result
+
+
+def _overlay(chosen: torch.Tensor, values: Array, targets: list[torch.Tensor]) -> None:
+    """Copy the chosen rows of `values` into each target, in the dtype that those share."""
+    like = targets[0]
+    if is_compiling() or not like.is_cpu or like.dtype not in NUMPY or like.nbytes >= THREADED:
+        values = torch.as_tensor(values, dtype=like.dtype, device=like.device).detach()
+        for target in targets:
+            torch.where(against(chosen, target), values, target, out=target)
+        return
+    # On a small batch, NumPy takes a third of torch's time.
+    if not isinstance(values, np.ndarray):
+        values = as_numpy(values if values.dtype in NUMPY else values.to(like.dtype))
+    values = values.astype(NUMPY[like.dtype], copy=False)
+    mask = chosen.numpy().repeat(values.size // len(values))
+    for target in targets:
+        np.putmask(target.numpy(), mask, values)

@@ -6,6 +6,7 @@ import os
 import threading
 import weakref
 from collections import deque
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from . import dtypes
 
 LARGE = 1 << 19
 """From so many bytes on, the allocator hands out fresh pages."""
+_LINE = 64
 
 
 def host_room() -> float:
@@ -23,8 +25,33 @@ def host_room() -> float:
     return math.inf
 
 
+class Parts(NamedTuple):
+    """So many tensors of one shape and dtype, end to end."""
+
+    number: int
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    whole: tuple[int, ...]
+    """The shape in which they are filled together."""
+
+
+class _Block:
+    def __init__(self, parts: Parts) -> None:
+        self.parts, nbytes = parts, math.prod(parts.whole) * parts.dtype.itemsize
+        memory = np.empty(nbytes + _LINE, np.uint8)  # NumPy asks for huge pages.
+        carrier = dtypes.NUMPY[dtypes.carrier(parts.dtype)]
+        array = np.ndarray(parts.whole, carrier, memory, -memory.ctypes.data % _LINE)
+        self.arrays = list(array.reshape(parts.number, *parts.shape))
+        self.users: list[weakref.ref[np.ndarray]] = []
+        with torch.inference_mode(False):
+            self.whole = torch.from_numpy(array).view(parts.dtype)
+
+    def is_free(self) -> bool:
+        return all(user() is None for user in self.users)
+
+
 class Recycler:
-    """Makes batch tensors. A large block on the CPU is used again once no tensor refers to it.
+    """Makes batch tensors. A block on the CPU is used again once no tensor refers to it.
 
     The system zeroes each fresh page, which takes as long as the gather itself.
     """
@@ -33,27 +60,30 @@ class Recycler:
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._lock = device, threading.Lock()
-        self._blocks: deque[tuple[np.ndarray, weakref.ref[np.ndarray]]] = deque(maxlen=self.KEPT)
+        self._blocks: deque[_Block] = deque(maxlen=self.KEPT)
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         if math.prod(shape) * dtype.itemsize < LARGE or self._device.type != "cpu":
             return torch.empty(shape, dtype=dtype, device=self._device)
-        tensor = torch.from_numpy(self.lease(shape, dtypes.NUMPY[dtypes.carrier(dtype)]))
-        return tensor if tensor.dtype is dtype else tensor.view(dtype)
+        return self.lease(Parts(1, shape, dtype, shape))[1][0]
 
-    def lease(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-        """An array for `torch.from_numpy`. Its block is free once this very object is gone."""
-        blocks, block = self._blocks, None
+    def lease(self, parts: Parts) -> tuple[torch.Tensor, list[torch.Tensor]]:
+        """The whole to fill, and the parts to hand out. Only those keep their block in use."""
+        blocks = self._blocks
         with self._lock:
-            for i, (spare, user) in enumerate(blocks):
-                if user() is None and spare.shape == shape and spare.dtype == dtype:
-                    block = spare
-                    del blocks[i]
+            for block in blocks:
+                if block.parts == parts and block.is_free():
+                    blocks.remove(block)
                     break
-            block = np.empty(shape, dtype) if block is None else block
-            lease = block.view()
-            blocks.appendleft((block, weakref.ref(lease)))
-        return lease
+            else:
+                block = _Block(parts)
+            blocks.appendleft(block)
+            arrays = [array.view() for array in block.arrays]
+            block.users = list(map(weakref.ref, arrays))
+        tensors = list(map(torch.from_numpy, arrays))
+        if tensors[0].dtype is not parts.dtype:
+            tensors = [tensor.view(parts.dtype) for tensor in tensors]
+        return block.whole, tensors
 
 
 class _Pinned:

@@ -10,6 +10,7 @@ from torch.autograd.graph import increment_version
 
 from ..errors import Key, quote
 from ..runtime.dtypes import label
+from ..store.schema import entry
 from .recipes import Output
 
 _TAKES_LISTS = torch.__version__ >= "2.6"
@@ -42,16 +43,26 @@ class Batch:
         self.device = device
         self.specs = [(torch.Size(out.lead + out.row), out.dtype) for out in outputs]
         self._keys = [out.key for out in outputs]
-        self._tree = tree_of(outputs, range(len(outputs)))
+        self._levels: list[tuple[dict[str, Any], list[str], list[int]]] = []
+        """Per TensorDict, inner ones first: its attributes, its keys, and its entries' numbers."""
+        self._lay_out(tree_of(outputs, range(len(outputs))))
 
-    def wrap(self, tensors: Sequence[torch.Tensor], tree: Tree | None = None) -> TensorDict:
-        batch_size, nodes = tree or self._tree
-        entries = {
-            name: tensors[node] if type(node) is int else self.wrap(tensors, node)
-            for name, node in nodes
-        }
-        # The constructor would check again what the specs guarantee, at ten times the cost.
-        return TensorDict._new_unsafe(entries, batch_size, self.device, nested=False)
+    def _lay_out(self, tree: Tree) -> int:
+        """TensorDicts are numbered on from the tensors. Returns the number of this one."""
+        numbers = [node if type(node) is int else self._lay_out(node) for _, node in tree.entries]
+        blank = TensorDict({}, tree.batch_size, device=self.device)
+        self._levels.append((vars(blank), [name for name, _ in tree.entries], numbers))
+        return len(self.specs) + len(self._levels) - 1
+
+    def wrap(self, tensors: Sequence[torch.Tensor]) -> TensorDict:
+        """The constructor would check again what the specs guarantee, at many times the cost."""
+        entries: list[Any] = [*tensors]
+        for blank, names, numbers in self._levels:
+            level = object.__new__(TensorDict)
+            level.__dict__ = blank.copy()
+            level._tensordict = dict(zip(names, map(entries.__getitem__, numbers)))  # noqa: B905
+            entries.append(level)
+        return level
 
     def unwrap(self, out: Any) -> list[torch.Tensor]:
         """The tensors of `out`, once it is certain that this call can write into them."""
@@ -63,9 +74,7 @@ class Batch:
             raise ValueError(f"out: expected the TensorDict of an earlier batch, got {what}")
         tensors = []
         for key, (shape, dtype) in zip(self._keys, self.specs, strict=True):
-            tensor = out
-            for name in key:
-                tensor = tensor._tensordict.get(name) if type(tensor) is TensorDict else None
+            tensor = entry(out, key)
             if not (
                 type(tensor) is torch.Tensor
                 and tensor.dtype is dtype

@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from tensordict import TensorDict
 
 from ..codecs import Codec, Encoding, FrameStack, OneHot, Quantize, Shape
 from ..errors import Key, quote
 from ..runtime import dtypes
-from ..runtime.arrays import Array, Numpy
+from ..runtime.arrays import Array, Numpy, as_numpy
 
 Remote = torch.device | None
 """The buffer's device if the host cannot read it without waiting. None: judge on the host."""
@@ -64,6 +65,13 @@ def keys_of(outline: tuple[Any, ...]) -> list[Key]:
     return keys
 
 
+def entry(batch: Any, key: Key) -> Any:
+    """`batch.get(key, None)` for plain TensorDicts, without the cost of its checks."""
+    for name in key:
+        batch = batch._tensordict.get(name) if type(batch) is TensorDict else None
+    return batch
+
+
 def is_python(value: Any) -> bool:
     """Whether `value` is a Python number or a list, which have no dtype of their own."""
     return isinstance(value, (*_NUMBERS, list, tuple)) and not isinstance(value, np.generic)
@@ -97,7 +105,7 @@ def _on_host(array: Array, stored: torch.dtype) -> Array:
         return array
     if array.dtype == torch.bfloat16:
         array = dtypes.carried(array) if stored == torch.bfloat16 else array.float()
-    return array.numpy(force=True)
+    return as_numpy(array)
 
 
 def _stays(array: Array, remote: Remote) -> bool:
@@ -172,7 +180,7 @@ class Field:
                     if value.device == remote and not (value.requires_grad or value.is_sparse):
                         return value
                 elif self._verbatim is not None and not value.is_sparse:
-                    return value.numpy(force=True)
+                    return as_numpy(value)
         elif kind is np.ndarray or kind is np.float32:
             if value.dtype is self._verbatim and value.shape == lead + self.shape:
                 return value
@@ -292,7 +300,7 @@ def accept_ids(ids: Any, remote: Remote) -> Array:
     """Row ids of any shape, as int64."""
     if type(ids) is torch.Tensor and ids.dtype is torch.int64 and not ids.is_sparse:
         if remote is None:
-            return ids.numpy(force=True)
+            return as_numpy(ids)
         if ids.device == remote:
             return ids
     array, given = as_array(("ids",), ids)

@@ -69,6 +69,8 @@ class Storage:
         host: Collection[Key],
     ) -> None:
         self.device, self.num_envs, self.size = device, num_envs, size
+        self.single = num_envs == 1 and not device.remote
+        """The host can keep the books in Python ints, and `env` is 0."""
         self._size = device.xp.number(size)
         self._bases = np.arange(num_envs) * size
         self.spare = num_envs * size

@@ -41,7 +41,7 @@ class Drawer:
         self.device, self.anchors, self.count = storage.device, recipe.anchors, count
         self.xp: Namespace = storage.device.xp
         self.used, self.needed = words_used(recipe, count), recipe.needed(count)
-        self.single = storage.num_envs == 1 and not self.device.remote
+        self.single = storage.single
         self.shuffler = Shuffler(storage, self.anchors) if self.anchors.by == EPOCHS else None
 
     def __call__(self, indexes: Indexes, arguments: Arguments, words: Array) -> Drawn:

@@ -1,39 +1,31 @@
-"""Copying one field's rows into a batch, decoded and padded."""
+"""Copying the rows of a batch's fields, decoded and padded."""
 
 import math
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import cached_property
 from itertools import repeat
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
+from ...errors import Key
 from ...runtime import dtypes
 from ...runtime.arrays import THREADED, Array, against
 from ...runtime.device import Device
-from ...runtime.memory import Recycler
+from ...runtime.memory import Parts, Recycler
 from ...sampling.recipes import Fetch, Output
 from .words import Noise
 
 _CHUNK = 1 << 20
-"""Decode so many values at a time on the host, so that each pass finds them in the cache."""
+"""Decode about so many values at a time on the host, so that each pass finds them in the cache."""
 
+Rows = tuple[Array, Array | None, Array | None]
+"""The slot of each row of a batch, the rows to keep (None is all), and those that failed.
 
-class Rows(NamedTuple):
-    """The slot of each row of a batch. Rows not kept are zero, or NaN if they failed."""
-
-    slots: Array
-    keep: Array | None
-    failed: Array | None
-    runs: bool = False
-    """`slots` has only the first of each window's consecutive slots."""
-
-
-def runs_of(array: np.ndarray, length: int) -> np.ndarray:
-    """A view whose item `i` is `array[i : i + length]`."""
-    return np.moveaxis(np.lib.stride_tricks.sliding_window_view(array, length, 0), -1, 1)
+Rows not kept are zero, or NaN if they failed.
+"""
 
 
 def _writable(out: torch.Tensor) -> AbstractContextManager[object]:
@@ -48,68 +40,130 @@ def deliver(result: Array, out: torch.Tensor) -> None:
             out.copy_(result)
 
 
+def _is_plain(fetch: Fetch) -> bool:
+    return fetch.dtype == fetch.column.field.stored and not fetch.channels
+
+
 class Gather:
-    def __init__(self, device: Device, fetch: Fetch, output: Output, recycler: Recycler) -> None:
-        self.device, self.column, self.channels = device, fetch.column, fetch.channels
-        self.field = field = fetch.column.field
-        self.shape, self.dtype, self.recycler = output.lead + output.row, output.dtype, recycler
-        self.stored = dtypes.carried(self.column.tensor)
-        self.lead = self.shape[: len(self.shape) - len(field.frame)]
-        self.plain = self.dtype == field.stored and not self.channels
-        self.verbatim = self.plain and not device.remote and self.dtype == self.stored.dtype
-        self.small = self.verbatim and math.prod(self.shape) * self.dtype.itemsize < THREADED
+    """All the fetches of a recipe. Each writes to its place in a list of the batch's tensors."""
 
-    @cached_property
-    def _runs(self) -> np.ndarray:
-        return runs_of(self.column.array, self.shape[1])
+    def __init__(
+        self,
+        device: Device,
+        fetches: Sequence[Fetch],
+        outputs: Sequence[Output],
+        recyclers: Mapping[Key, Recycler],
+    ) -> None:
+        self.copies: list[tuple[int, np.ndarray, int]] = []
+        """The place, column and view of each fetch that NumPy copies as it is."""
+        alike: dict[Any, list[int]] = defaultdict(list)
+        shapes = {i: out.lead + out.row for i, out in enumerate(outputs, -len(outputs))}
+        for place, fetch in enumerate(fetches, -len(fetches)):
+            _, column, view, dtype, channels = fetch
+            small = math.prod(shapes[place]) * dtype.itemsize < THREADED and not device.remote
+            if small and _is_plain(fetch) and dtypes.carrier(dtype) == dtype:
+                self.copies.append((place, column.array, view))
+            else:  # Noise is drawn tensor by tensor, as it is for `out`.
+                apart = place if column.field.noisy else None
+                alike[column, shapes[place], dtype, channels, apart].append(place)
+        self.groups = [
+            _Group(device, {i: fetches[i] for i in places}, shapes[places[0]], recyclers)
+            for places in alike.values()
+        ]
+        self._places = [None] * len(fetches)
 
-    def __call__(self, rows: Rows, noise: Noise | None, out: torch.Tensor | None) -> torch.Tensor:
-        slots, keep, _, runs = rows
-        if runs:
-            if out is None:
-                return torch.from_numpy(self._runs[slots])
-            deliver(self._runs[slots], out)
-            return out
-        if self.verbatim:
-            array, taken = self.column.array, None if out is None else out.numpy()
-            if self.small:  # Slots are in range; "wrap" only spares NumPy a buffer behind `out`.
-                taken = array.take(slots, 0, taken, "wrap")
-            else:  # In torch, whose threads share the work.
-                taken = self.recycler.lease(self.shape, array.dtype) if taken is None else taken
-                flat = torch.from_numpy(taken.reshape(-1, *self.field.packed))
-                torch.index_select(self.stored, 0, torch.from_numpy(slots.ravel()), out=flat)
+    def fresh(self, tensors: list[Any], views: list[Rows], noise: Noise | None) -> None:
+        """Append the fetched tensors to the batch's others."""
+        tensors += self._places
+        for place, column, view in self.copies:
+            slots, keep, _ = views[view]
+            taken = column.take(slots, 0)
             if keep is not None:
                 taken[~keep] = 0
-            return torch.from_numpy(taken) if out is None else out
-        if out is None:
-            return self._fill(rows, noise, self.recycler.empty(self.shape, self.dtype))
-        with _writable(out):
-            return self._fill(rows, noise, out)
+            tensors[place] = torch.from_numpy(taken)
+        for group in self.groups:
+            group.fresh(tensors, views, noise)
 
-    def _fill(self, rows: Rows, noise: Noise | None, out: torch.Tensor) -> torch.Tensor:
-        field, stored, remote = self.field, self.stored, self.device.remote
-        slots, keep, failed, _ = rows
-        index = slots.reshape(-1) if remote else torch.from_numpy(slots.ravel())
-        count, step = math.prod(self.lead), max(_CHUNK // max(field.width, 1), 1)
+    def into(self, tensors: list[torch.Tensor], views: list[Rows], noise: Noise | None) -> None:
+        """Overwrite the last of the batch's tensors."""
+        for place, column, view in self.copies:
+            slots, keep, _ = views[view]
+            # Slots are in range; "wrap" only spares NumPy a buffer behind the target.
+            taken = column.take(slots, 0, tensors[place].numpy(), "wrap")
+            if keep is not None:
+                taken[~keep] = 0
+        for group in self.groups:
+            group.into(tensors, views, noise)
+
+
+class _Group:
+    """Fetches in torch that differ only in their rows, as `obs` does from the one under `next`."""
+
+    def __init__(
+        self,
+        device: Device,
+        fetches: Mapping[int, Fetch],
+        shape: tuple[int, ...],
+        recyclers: Mapping[Key, Recycler],
+    ) -> None:
+        key, column, _, self.dtype, self.channels = fetch = next(iter(fetches.values()))
+        self.device, self.field, self.plain = device, column.field, _is_plain(fetch)
+        self.stored, self.recycler = dtypes.carried(column.tensor), recyclers[key]
+        self.members = [(place, fetch.view) for place, fetch in fetches.items()]
+        depth = len(shape) - len(self.field.frame)
+        count, row = math.prod(shape[:depth]), shape[depth:]
+        self.flat = (count, *row)
+        self.parts = Parts(len(fetches), shape, self.dtype, (len(fetches) * count, *row))
+        self.step = max(_CHUNK // max(self.field.width, 1), 1)
+
+    def fresh(self, tensors: list[Any], views: list[Rows], noise: Noise | None) -> None:
+        if self.device.remote:
+            for place, _ in self.members:
+                tensors[place] = self.recycler.empty(self.parts.shape, self.dtype)
+            self.into(tensors, views, noise)
+            return
+        # All in one pass, since each leaves the interpreter with a cold cache.
+        whole, parts = self.recycler.lease(self.parts)
+        slots = np.concatenate([views[view][0] for _, view in self.members], None)
+        self._fill(torch.from_numpy(slots), noise, whole)
+        for (place, view), part in zip(self.members, parts):  # noqa: B905
+            tensors[place] = part
+            if views[view][1] is not None:
+                self._pad(views[view], part)
+
+    def into(self, tensors: list[torch.Tensor], views: list[Rows], noise: Noise | None) -> None:
+        for place, view in self.members:
+            out, slots = tensors[place], views[view][0].ravel()
+            with _writable(out):
+                index = slots if self.device.remote else torch.from_numpy(slots)
+                self._fill(index, noise, out.view(self.flat))
+                if views[view][1] is not None:
+                    self._pad(views[view], out)
+
+    def _fill(self, index: torch.Tensor, noise: Noise | None, out: torch.Tensor) -> None:
+        stored, step, noisy = self.stored, self.step, self.field.noisy
         if self.plain:
-            torch.index_select(stored, 0, index, out=dtypes.carried(out).view(count, *field.packed))
-        elif remote or count <= step:
-            chunk = next(noise.chunks(out.numel(), 1)) if noise and field.noisy else None
-            self._decode(stored.index_select(0, index).view(self.lead + field.packed), chunk, out)
+            torch.index_select(stored, 0, index, out=dtypes.carried(out))
+        elif self.device.remote or index.shape[0] <= (step if noisy else 2 * step):
+            chunk = next(noise.chunks(out.numel(), 1)) if noise and noisy else None
+            self._decode(stored.index_select(0, index), chunk, out)
         else:
-            targets = out.view(count, *self.shape[len(self.lead) :]).split(step)
+            targets = out.split(step)
             noises: Iterable[torch.Tensor | None] = repeat(None)
-            if noise and field.noisy:
+            if noise and noisy:
                 noises = noise.chunks(targets[0].numel(), len(targets))
             for part, target, chunk in zip(index.split(step), targets, noises, strict=False):
                 self._decode(stored.index_select(0, part), chunk, target)
-        if keep is not None and remote:
+
+    def _pad(self, rows: Rows, out: torch.Tensor) -> None:
+        _, keep, failed = rows
+        assert keep is not None
+        if self.device.remote:
             dtypes.carried(out).masked_fill_(against(~keep, out), 0)
-        elif keep is not None:
+        else:
             self.device.view(out)[~keep] = 0
         if failed is not None and self.dtype.is_floating_point:
             out.masked_fill_(against(failed, out), math.nan)
-        return out
 
     def _decode(self, bits: torch.Tensor, noise: torch.Tensor | None, out: torch.Tensor) -> None:
         field = self.field

@@ -29,15 +29,9 @@ class PortableSampler:
         self.device, self.words, self.recipe = storage.device, words, recipe
         self.draw = Drawer(storage, words, recipe, batch_size, faults)
         outputs = recipe.outputs(batch_size)[len(recipe.marks) + len(recipe.sums) :]
-        self.gathers = [
-            (Gather(self.device, fetch, output, recyclers[fetch.key]), fetch.view)
-            for fetch, output in zip(recipe.fetches, outputs, strict=True)
-        ]
-        small = all(gather.small for gather, _ in self.gathers) and not self.device.remote
+        self.gather = Gather(self.device, recipe.fetches, outputs, recyclers)
         self.expand = (
-            Transitions(storage, recipe)
-            if recipe.n_step
-            else Windows(storage, recipe, batch_size, small)
+            Transitions(storage, recipe) if recipe.n_step else Windows(storage, recipe, batch_size)
         )
 
     def __call__(
@@ -48,9 +42,9 @@ class PortableSampler:
         noise = Noise(words[-1:]) if self.recipe.noisy else None
         if out is None:
             tensors = marks if self.device.remote else list(map(torch.from_numpy, marks))
-            return tensors + [gather(views[view], noise, None) for gather, view in self.gathers]
+            self.gather.fresh(tensors, views, noise)
+            return tensors
         for mark, tensor in zip(marks, out):  # noqa: B905
             deliver(mark, tensor)
-        for (gather, view), tensor in zip(self.gathers, out[len(marks) :], strict=True):
-            gather(views[view], noise, tensor)
+        self.gather.into(out, views, noise)
         return out

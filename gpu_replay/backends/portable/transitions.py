@@ -74,7 +74,7 @@ class Transitions:
         return marks + sums, [
             self._moved(view, drawn, origins[view.origin], first, last)
             if view.shift or view.stack
-            else Rows(slots[view.origin], ok, failed)
+            else (slots[view.origin], ok, failed)
             for view in recipe.views
         ]
 
@@ -95,8 +95,8 @@ class Transitions:
             failed = xp.broadcast_to(failed, slots.shape).T
         if not view.stack:
             keep, failed = (x if x is None else x[:, 0] for x in (keep, failed))
-            return Rows(slots[0], keep, failed)
-        return Rows(slots.T, keep, failed)
+            return (slots[0], keep, failed)
+        return (slots.T, keep, failed)
 
     def _returns(
         self, env: Array, pos: Array, steps: Array, gamma: np.float32

@@ -35,7 +35,6 @@ class Tree(Index):
     def __init__(self, storage: Storage, anchors: Anchors) -> None:
         device, masses = storage.device, storage.prioritize().masses
         self._storage, self._anchors, self._xp = storage, anchors, device.xp
-        self._single = storage.num_envs == 1 and not device.remote
         sizes = [len(masses), len(masses) // WIDTH]
         while sizes[-1] > _ROOTS:
             sizes.append(-(-sizes[-1] // WIDTH))
@@ -125,7 +124,9 @@ class Tree(Index):
     def _catch_up(self) -> None:
         """Starts leave at each env's lower limit, and come within a window of its upper one."""
         storage, anchors, leaves = self._storage, self._anchors, self._levels[0]
-        xp, env = (Scalars, 0) if self._single else (self._xp, self._xp.steps(0, storage.num_envs))
+        xp, env = (
+            (Scalars, 0) if storage.single else (self._xp, self._xp.steps(0, storage.num_envs))
+        )
         lower, upper = limits(xp, storage, anchors, env)
         was_lower, was_upper = xp.take(self._lower, env), xp.take(self._upper, env)
         new = xp.where(upper == was_upper, upper, xp.maximum(was_upper - (anchors.span - 1), lower))
@@ -152,7 +153,7 @@ class Tree(Index):
     def _positions(self, start: Array, stop: Array) -> tuple[Namespace, Iterable[Array]]:
         """A namespace, and in pieces the positions from each env's `start` to at least `stop`."""
         storage, anchors, xp = self._storage, self._anchors, self._xp
-        if self._single:
+        if storage.single:
             if (span := stop - start) <= _FEW:
                 return Scalars, range(start, stop)
         elif storage.device.captured:
@@ -174,7 +175,7 @@ def _powers(count: int) -> np.ndarray:
 
 def locate(storage: Storage, slot: Array) -> tuple[Array, Array]:
     """The env and the position of the live row in each slot."""
-    env = 0 if storage.num_envs == 1 and not storage.device.remote else slot // storage.size
+    env = 0 if storage.single else slot // storage.size
     tail = storage.tail[env]
     return env, tail + modulo(slot - tail, storage.device.xp.number(storage.size))
 

@@ -9,22 +9,25 @@ from ...store.episodes import FIRST, LAST, TERMINAL
 from ...store.storage import Storage
 from .anchors import episode_end, episode_start
 from .draw import Drawn, ids_of
-from .gather import Rows, runs_of
+from .gather import Rows
 
-_RUN = 16
-"""From so many rows on, NumPy copies a window faster whole than row by row."""
+_LONG = 16
+"""From so many rows on, it pays to check that no window runs over the end of its ring."""
 
 
 class Windows:
-    def __init__(self, storage: Storage, recipe: Recipe, batch_size: int, small: bool) -> None:
-        """`small` says that NumPy will copy every field as it is."""
+    def __init__(self, storage: Storage, recipe: Recipe, batch_size: int) -> None:
         self.storage, self.recipe, self.anchors = storage, recipe, recipe.anchors
         self.xp, self.shape = storage.device.xp, recipe.lead(batch_size)
         self.bits = storage.flag_operands(0, FIRST, LAST, TERMINAL)
-        self.runs, length = None, self.anchors.length
+        self.steps, length = None, self.anchors.length
         whole = all(view.whole for view in recipe.views) and not recipe.burn_in
-        if whole and small and not recipe.time_major and _RUN <= length <= storage.size:
-            self.runs = runs_of(storage.flags, length), np.arange(length) * storage.num_envs
+        if (
+            whole
+            and not (recipe.time_major or storage.device.remote)
+            and _LONG <= length <= storage.size
+        ):
+            self.steps = np.arange(length), np.arange(length) * storage.num_envs
 
     def __call__(self, drawn: Drawn, gamma: float, words: Array) -> tuple[list[Array], list[Rows]]:
         marks, views = self._rows(drawn)
@@ -39,7 +42,7 @@ class Windows:
         end = episode_end(xp, storage, env, pos) if self.anchors.padded else None
         if end is not None and not xp.maybe(end - pos < self.anchors.length):
             end = None
-        if self.runs and end is None and ok is None:
+        if self.steps and end is None and ok is None:
             size = xp.number(storage.size)
             offset = pos % size
             if not xp.maybe(offset > xp.number(storage.size - self.anchors.length)):
@@ -68,17 +71,17 @@ class Windows:
         slots, ids = storage.slot(env, pos), ids_of(storage, env, pos)
         flags = storage.flags[slots]
         views = [
-            self._cut(view, env, pos, Rows(slots, real if view.edge else valid, failed))
+            self._cut(view, env, pos, (slots, real if view.edge else valid, failed))
             for view in recipe.views
         ]
         return self._marks(ids, flags, valid), views
 
     def _runs(self, slots: Array, ids: Array) -> tuple[list[Array], list[Rows]]:
-        """Windows that are each one block of memory need no slot but their first."""
-        assert self.runs is not None
-        flags, id_steps = self.runs
-        marks = self._marks(ids[:, None] + id_steps, flags[slots], None)
-        return marks, [Rows(slots, None, None, True)] * len(self.recipe.views)
+        """Windows that are each one block of memory."""
+        assert self.steps is not None
+        slots, ids = slots[:, None] + self.steps[0], ids[:, None] + self.steps[1]
+        marks = self._marks(ids, self.storage.flags.take(slots), None)
+        return marks, [(slots, None, None)] * len(self.recipe.views)
 
     def _marks(self, ids: Array, flags: Array, kept: Array | None) -> list[Array]:
         zero, first, last, terminal = self.bits
@@ -92,14 +95,14 @@ class Windows:
         if view.front or view.back:
             time = slice(view.front, self.recipe.length - view.back)
             part = (time,) if self.recipe.time_major else (slice(None), time)
-            keep, failed = (None if x is None else x[part] for x in window[1:3])
-            pos, window = pos[part], Rows(window.slots[part], keep, failed)
+            keep, failed = (None if x is None else x[part] for x in window[1:])
+            pos, window = pos[part], (window[0][part], keep, failed)
         return self._moved(view, env, pos, window) if view.shift or view.stack else window
 
     def _moved(self, view: View, env: Array, pos: Array, rows: Rows) -> Rows:
         """The rows that a shift or a stack reads in place of those at `pos`."""
         xp, storage = self.xp, self.storage
-        slots, keep, failed, _ = rows
+        slots, keep, failed = rows
         other = pos + view.earliest
         if view.stack:
             env, pos, slots, keep, failed = (
@@ -119,4 +122,4 @@ class Windows:
         elif xp.maybe(~there):
             keep = there if keep is None else there & keep
         keep, failed = (x if x is None else xp.broadcast_to(x, moved.shape) for x in (keep, failed))
-        return Rows(moved, keep, failed)
+        return (moved, keep, failed)

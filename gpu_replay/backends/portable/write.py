@@ -21,7 +21,6 @@ class PortableWriter:
     def __init__(self, storage: Storage) -> None:
         self.storage, self.device = storage, storage.device
         self._timeline = Timeline(self.device.xp)
-        self._single = storage.num_envs == 1 and not self.device.remote
         self._undo: tuple[Array, int] | None = None
         """While an append is under way: the cursors before it, and the most rows that it adds."""
         self._cursors = self.device.view(storage.cursors_tensor)
@@ -41,7 +40,7 @@ class PortableWriter:
         problems: list[Array] = []
         if self.device.remote:
             values, problems = self._ingest(form, values)
-        if self._single and steps is None:
+        if storage.single and steps is None:
             xp, env = Scalars, 0
             values = [value[0] for value in values] if has_envs else values
         elif not has_envs:
@@ -187,7 +186,7 @@ class PortableWriter:
         """The slot of each id, or the spare one if its row is not live."""
         storage, xp = self.storage, self.device.xp
         env, pos = 0, ids
-        if not self._single:
+        if not storage.single:
             pos = ids // xp.number(storage.num_envs)
             env = ids - pos * xp.number(storage.num_envs)
         dead = (pos < storage.tail[env]) | (pos >= storage.head[env])
