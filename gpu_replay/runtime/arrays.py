@@ -130,6 +130,11 @@ class Numpy:
         return np.array(n, np.int64)
 
     @staticmethod
+    def real(x: float) -> Array:
+        """`number` for a float32."""
+        return np.array(x, np.float32)
+
+    @staticmethod
     @lru_cache(256)
     def steps(start: int, stop: int) -> Array:
         """`range(start, stop)` as a column, which must not be changed."""
@@ -186,6 +191,7 @@ class Torch:
     """Tensors on one device. No operation reads a value back."""
 
     number = operator.index
+    real = float
     where = staticmethod(torch.where)
     concatenate = staticmethod(torch.cat)
     stack = staticmethod(torch.stack)

@@ -21,10 +21,14 @@ class Offer(NamedTuple):
     """The oldest one is `lower`, although the queue may hold an earlier row of that episode."""
 
 
-def pushes_through(xp: Namespace, storage: Storage, queue: Queue, env: Array, pos: Array) -> Array:
-    """The env's pushes up to and including the live row `pos`."""
+def pushes_at(xp: Namespace, queue: Queue, env: Array, slot: Array) -> Array:
+    """The env's pushes up to and including the live row in `slot`."""
     pushed = xp.take(queue.pushed, env)
-    return pushed - ((pushed - xp.take(queue.through, storage.slot(env, pos))) & xp.number(MASK))
+    return pushed - ((pushed - xp.take(queue.through, slot)) & xp.number(MASK))
+
+
+def pushes_through(xp: Namespace, storage: Storage, queue: Queue, env: Array, pos: Array) -> Array:
+    return pushes_at(xp, queue, env, storage.slot(env, pos))
 
 
 def episode_end(

@@ -10,36 +10,46 @@ from ...runtime.arrays import Array, against
 from ...sampling.recipes import Recipe
 from ...store.episodes import LAST, TERMINAL
 from ...store.storage import Storage
-from .anchors import episode_end, episode_start, pushes_through
+from .anchors import episode_end, episode_start, pushes_at
 from .draw import Drawn, ids_of
 from .gather import Rows
+
+_AT_ONCE = 8
+"""So many steps of a return are fetched together."""
 
 
 class Transitions:
     def __init__(self, storage: Storage, recipe: Recipe) -> None:
         self._storage, self._recipe, self._xp = storage, recipe, storage.device.xp
-        views, goals = recipe.views, recipe.goals
-        self._needs_first = any(view.earliest < 0 for view in views)
-        self._needs_first |= bool(goals and goals.strategy == "episode")
-        self._bounded = self._needs_first or goals or recipe.n_step > 1 or recipe.anchors.ahead
+        goals, self._moved = recipe.goals, [view for view in recipe.views if not view.whole]
+        self._back = any(view.earliest < 0 for view in self._moved)
+        self._forth = any(view.shift > 0 for view in self._moved)
+        self._needs_first = self._back or bool(goals and goals.strategy == "episode")
+        self._bounded = self._needs_first or self._forth or goals or recipe.n_step > 1
         self._rewards = [fetch.column.array for fetch in recipe.sums]
         self._bits = storage.flag_operands(0, LAST, TERMINAL)
+        self._threshold = goals and self._xp.number(goals.threshold)
+        self._gamma, self._powers = math.nan, [np.float32(1)]
+        # A device makes these anew in each call, since a plan may be made under a CUDA graph.
+        self._reach = self._reaches() if self._moved and not storage.device.remote else None
 
     def __call__(self, drawn: Drawn, gamma: float, words: Array) -> tuple[list[Array], list[Rows]]:
         xp, storage, recipe = self._xp, self._storage, self._recipe
         env, pos, ok, failed, weight = drawn
-        one, first, last = xp.number(1), None, None
+        one, slot, first, last = xp.number(1), storage.slot(env, pos), None, None
         if self._bounded:
-            number = pushes_through(xp, storage, storage.table, env, pos)
+            number = pushes_at(xp, storage.table, env, slot)
             last = episode_end(xp, storage, env, pos, number) - one
             first = episode_start(xp, storage, env, pos, number) if self._needs_first else None
+        if gamma != self._gamma:
+            self._gamma, self._powers = gamma, [xp.real(1), xp.real(gamma)]
         sums: list[Array] = []
         if recipe.n_step > 1:
             later = xp.minimum(pos + xp.number(recipe.n_step), last)
-            discount, sums = self._returns(env, pos, later - pos, np.float32(gamma))
+            discount, sums = self._returns(env, pos, later - pos)
         else:
-            later, discount = pos + one, gamma
-        origins, slots = [pos, later], [storage.slot(env, pos), storage.slot(env, later)]
+            later, discount = pos + one, self._powers[1]
+        slots = [slot, storage.slot(env, later)]
 
         zero, ended, terminal = self._bits
         ids, flags = ids_of(storage, env, pos), storage.flags[slots[1]]
@@ -47,7 +57,7 @@ class Transitions:
         if ok is not None:
             valid, ids, flags = valid & ok, xp.where(ok, ids, -1), flags * ok
         terminated = flags >= terminal
-        bootstrap = xp.cast(~terminated, "float32")
+        bootstrap = xp.cast(terminal > flags, "float32")
         bootstrap *= discount
         if ok is not None:
             bootstrap, *sums = (xp.where(against(ok, x), x, 0.0) for x in (bootstrap, *sums))
@@ -59,62 +69,85 @@ class Transitions:
         marks = [ids, valid, bootstrap, terminated, flags == ended]
         if goals := recipe.goals:
             words = words[-1 - len(valid) : -1]
-            chosen = words & xp.number(2**COIN_BITS - 1) < xp.number(goals.threshold)
+            chosen = words & xp.number(2**COIN_BITS - 1) < self._threshold
             marks.append(chosen if ok is None else chosen & ok)
             goal, after = last, pos
             if goals.strategy == "episode":
                 after = xp.maximum(first, storage.tail[env])
             if goals.strategy != "final":
-                goal = last - (words >> xp.number(COIN_BITS)) % xp.maximum(last - after, one)
+                choices = last - after if ok is None else xp.maximum(last - after, one)
+                goal = last - (words >> xp.number(COIN_BITS)) % choices
             slots.append(storage.slot(env, goal))
         if recipe.with_steps:
             marks.append((later - pos) * valid)
         if weight is not None:
             marks.append(weight)
+        moved = self._move(drawn, first, last) if self._moved else {}
         return marks + sums, [
-            self._moved(view, drawn, origins[view.origin], first, last)
-            if view.shift or view.stack
-            else (slots[view.origin], ok, failed)
-            for view in recipe.views
+            moved.get(view) or (slots[view.origin], ok, failed) for view in recipe.views
         ]
 
-    def _moved(self, view: View, drawn: Drawn, pos: Array, first: Array, last: Array) -> Rows:
-        """The rows of a shift or a stack, worked out transposed: NumPy is slow on short rows."""
-        xp, (env, _, keep, failed, _) = self._xp, drawn
-        wanted = nearest = pos + xp.steps(view.earliest, view.shift + 1)
-        if view.earliest < 0:
-            nearest = xp.maximum(nearest, first)
-        if view.shift > 0:
-            nearest = xp.minimum(nearest, last)
-        if not view.clamp and xp.maybe(beyond := nearest != wanted):
-            keep = ~beyond if keep is None else keep & ~beyond
-        slots = self._storage.slot(env, nearest)
-        if keep is not None:
-            keep = xp.broadcast_to(keep, slots.shape).T
-        if failed is not None:
-            failed = xp.broadcast_to(failed, slots.shape).T
-        if not view.stack:
-            keep, failed = (x if x is None else x[:, 0] for x in (keep, failed))
-            return (slots[0], keep, failed)
-        return (slots.T, keep, failed)
+    def _reaches(self) -> tuple[Array, Array]:
+        """Two columns, with a line for each row that a shift or a stack reads.
 
-    def _returns(
-        self, env: Array, pos: Array, steps: Array, gamma: np.float32
-    ) -> tuple[Array, list[Array]]:
+        That row is so far after the anchor, and at most so far after the episode's last row.
+        """
+        ahead, limits, n_step = [], [], self._recipe.n_step
+        for view in self._moved:
+            steps = self._xp.steps(view.earliest, view.shift + 1)
+            ahead.append(steps + view.origin * n_step)
+            limits.append(steps)
+        return self._xp.concatenate(ahead), self._xp.concatenate(limits)
+
+    def _move(self, drawn: Drawn, first: Array, last: Array) -> dict[View, Rows]:
+        """The rows of all shifts and stacks, worked out transposed: NumPy is slow on short rows."""
+        xp, (env, pos, ok, failed, _) = self._xp, drawn
+        ahead, limits = self._reach or self._reaches()
+        wanted = pos + ahead
+        if self._recipe.n_step > 1:
+            wanted = xp.minimum(wanted, last + limits)
+        nearest = xp.maximum(wanted, first) if self._back else wanted
+        if self._forth:
+            nearest = xp.minimum(nearest, last)
+        slots, views, end = self._storage.slot(env, nearest), {}, 0
+        for view in self._moved:
+            start, end = end, end + view.depth
+            lines = slice(start, end) if view.stack else start
+            keep, lost, own = ok, failed, slots[lines]
+            if not view.clamp and xp.maybe(beyond := nearest[lines] != wanted[lines]):
+                keep = ~beyond if ok is None else ok & ~beyond
+            if view.stack:
+                if keep is not None:
+                    keep, lost = (
+                        x if x is None else xp.broadcast_to(x, own.shape).T for x in (keep, lost)
+                    )
+                own = own.T
+            views[view] = own, keep, lost
+        return views
+
+    def _returns(self, env: Array, pos: Array, steps: Array) -> tuple[Array, list[Array]]:
         """`gamma**steps`, and each reward's discounted sum, in the kernel's order of operations."""
-        xp, storage = self._xp, self._storage
+        xp, storage, powers = self._xp, self._storage, self._powers
         fewest, most = 1, min(self._recipe.n_step, storage.size)
-        if not storage.device.remote:
-            fewest, most = xp.least(steps), xp.most(steps)
-        slots = storage.slot(env, pos + xp.number(1))
-        sums, weight = [xp.rows(reward, slots) for reward in self._rewards], gamma
-        discount: Array = float(gamma)
-        for step in range(2, most + 1):
-            slots = storage.slot(env, pos + xp.number(step))
-            going = None if step <= fewest else steps >= step
-            for i, reward in enumerate(self._rewards):
-                more = sums[i] + xp.rows(reward, slots) * float(weight)
-                sums[i] = more if going is None else xp.where(against(going, more), more, sums[i])
-            weight = weight * gamma
-            discount = float(weight) if going is None else xp.where(going, float(weight), discount)
+        if not storage.device.remote and (fewest := xp.least(steps)) < most:
+            most = xp.most(steps)
+        while len(powers) <= most:
+            powers.append(xp.real(np.float32(powers[-1]) * np.float32(powers[1])))
+        sums: list[Array] = []
+        discount = powers[fewest]
+        for done in range(0, most, _AT_ONCE):
+            stop = min(done + _AT_ONCE, most)
+            slots = storage.slot(env, pos + xp.steps(done + 1, stop + 1))
+            rewards = [xp.rows(reward, slots) for reward in self._rewards]
+            if not done:
+                sums = [reward[0] for reward in rewards]
+            for step in range(done or 1, stop):
+                going = None if step < fewest else steps > step
+                for i, reward in enumerate(rewards):
+                    more = sums[i] + reward[step - done] * powers[step]
+                    sums[i] = (
+                        more if going is None else xp.where(against(going, more), more, sums[i])
+                    )
+                if going is not None:
+                    discount = xp.where(going, powers[step + 1], discount)
         return discount, sums
