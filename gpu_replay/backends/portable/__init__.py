@@ -3,18 +3,16 @@
 from collections import defaultdict
 
 from ...errors import Key
-from ...runtime.arrays import Array
-from ...runtime.device import Fault
 from ...runtime.memory import Recycler
 from ...sampling.recipes import Recipe
 from ...store.anchors import Anchors
 from ...store.storage import Storage
-from ...writing.forms import Form
 from ..interface import Faults, Sampler
+from .append import Appender
+from .overwrite import Overwriter
 from .sample import PortableSampler
 from .tree import Tree
 from .words import Words
-from .write import PortableWriter
 
 
 class PortableBackend:
@@ -22,19 +20,16 @@ class PortableBackend:
         self.storage, self.defers = storage, storage.device.remote
         self._words = Words(storage.device, storage.random)
         self._recyclers: dict[Key, Recycler] = defaultdict(lambda: Recycler(storage.device.torch))
-        self._writer = PortableWriter(storage)
-
-    def append(self, form: Form, values: list[Array], steps: int | None, fault: Fault) -> None:
-        self._writer.append(form, values, steps, fault)
-
-    def update(self, form: Form, values: list[Array], ids: Array, fault: Fault) -> None:
-        self._writer.update(form, values, ids, fault)
-
-    def reweigh(self, ids: Array, priorities: Array, fault: Fault) -> None:
-        self._writer.reweigh(ids, priorities, fault)
+        appender, overwriter = Appender(storage), Overwriter(storage)
+        self.append, self.update, self.reweigh = (
+            appender.append,
+            overwriter.update,
+            overwriter.reweigh,
+        )
+        self._appender = appender
 
     def recover(self) -> None:
-        self._writer.recover()
+        self._appender.recover()
 
     def tree(self, anchors: Anchors) -> Tree:
         return Tree(self.storage, anchors)

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from itertools import repeat
 from typing import Any
@@ -109,6 +109,7 @@ class _Group:
         key, column, _, self.dtype, self.channels = fetch = next(iter(fetches.values()))
         self.device, self.field, self.plain = device, column.field, _is_plain(fetch)
         self.stored, self.recycler = dtypes.carried(column.tensor), recyclers[key]
+        self.carried = self.stored.dtype != self.field.stored
         self.members = [(place, fetch.view) for place, fetch in fetches.items()]
         depth = len(shape) - len(self.field.frame)
         count, row = math.prod(shape[:depth]), shape[depth:]
@@ -125,7 +126,7 @@ class _Group:
         # All in one pass, since each leaves the interpreter with a cold cache.
         whole, parts = self.recycler.lease(self.parts)
         slots = np.concatenate([views[view][0] for _, view in self.members], None)
-        self._fill(torch.from_numpy(slots), noise, whole)
+        self._fill(slots, noise, whole)
         for (place, view), part in zip(self.members, parts):  # noqa: B905
             tensors[place] = part
             if views[view][1] is not None:
@@ -135,25 +136,24 @@ class _Group:
         for place, view in self.members:
             out, slots = tensors[place], views[view][0].ravel()
             with _writable(out):
-                index = slots if self.device.remote else torch.from_numpy(slots)
-                self._fill(index, noise, out.view(self.flat))
+                self._fill(slots, noise, out.view(self.flat))
                 if views[view][1] is not None:
                     self._pad(views[view], out)
 
-    def _fill(self, index: torch.Tensor, noise: Noise | None, out: torch.Tensor) -> None:
-        stored, step, noisy = self.stored, self.step, self.field.noisy
+    def _fill(self, slots: Array, noise: Noise | None, out: torch.Tensor) -> None:
+        remote, step, noise = self.device.remote, self.step, noise if self.field.noisy else None
+        index = slots if remote else torch.from_numpy(slots)
         if self.plain:
-            torch.index_select(stored, 0, index, out=dtypes.carried(out))
-        elif self.device.remote or index.shape[0] <= (step if noisy else 2 * step):
-            chunk = next(noise.chunks(out.numel(), 1)) if noise and noisy else None
-            self._decode(stored.index_select(0, index), chunk, out)
+            torch.index_select(
+                self.stored, 0, index, out=dtypes.carried(out) if self.carried else out
+            )
+        elif remote or len(slots) <= (step if noise else 2 * step):
+            self._decode(index, next(noise.chunks(out.numel(), 1)) if noise else None, out)
         else:
             targets = out.split(step)
-            noises: Iterable[torch.Tensor | None] = repeat(None)
-            if noise and noisy:
-                noises = noise.chunks(targets[0].numel(), len(targets))
+            noises = noise.chunks(targets[0].numel(), len(targets)) if noise else repeat(None)
             for part, target, chunk in zip(index.split(step), targets, noises, strict=False):
-                self._decode(stored.index_select(0, part), chunk, target)
+                self._decode(part, chunk, target)
 
     def _pad(self, rows: Rows, out: torch.Tensor) -> None:
         _, keep, failed = rows
@@ -165,15 +165,15 @@ class _Group:
         if failed is not None and self.dtype.is_floating_point:
             out.masked_fill_(against(failed, out), math.nan)
 
-    def _decode(self, bits: torch.Tensor, noise: torch.Tensor | None, out: torch.Tensor) -> None:
-        field = self.field
+    def _decode(self, index: torch.Tensor, noise: torch.Tensor | None, out: torch.Tensor) -> None:
+        field, bits = self.field, self.stored.index_select(0, index)
         if self.channels:  # Seen in the stored order, so that decoding transposes on its way.
-            out = out.movedim(-len(field.frame), -1)
-        if out.dtype == field.stored:
+            out = out.movedim(1, -1)
+        if self.dtype == field.stored:
             dtypes.carried(out).copy_(bits)
             return
-        bits = bits if bits.dtype is field.stored else bits.view(field.stored)
-        wide = out if out.dtype == torch.float32 else torch.empty_like(out, dtype=torch.float32)
+        bits = bits.view(field.stored) if self.carried else bits
+        wide = out if self.dtype == torch.float32 else torch.empty_like(out, dtype=torch.float32)
         if field.codec:
             field.codec.unpack(bits, noise, wide)
         else:

@@ -131,7 +131,8 @@ class Tree(Index):
         was_lower, was_upper = xp.take(self._lower, env), xp.take(self._upper, env)
         new = xp.where(upper == was_upper, upper, xp.maximum(was_upper - (anchors.span - 1), lower))
         gone, few = xp.minimum(lower, was_upper), []
-        for start, stop, arriving in ((was_lower, gone, False), (new, upper, True)):
+        reached = upper if anchors.padded else upper - (anchors.span - 1)
+        for start, stop, arriving in ((was_lower, gone, False), (new, reached, True)):
             each, pieces = self._positions(start, stop)
             for pos in pieces:
                 slot = each.where(pos < stop, storage.slot(env, pos), storage.spare)
