@@ -57,30 +57,28 @@ class Tree(Index):
         self._catch_up()
         self._resum()
         ends = xp.rising(self._levels[-1])
-        total = ends[-1]
+        total = ends[-1] if remote else ends.item(-1)
         if not remote and not total:
             return words, words, total
         if remote or len(words) <= _DRAWS:
-            node = self._descend(ends, words)
+            node = self._descend(ends, total, words)
         else:
             parts = np.array_split(words, len(words) // _DRAWS + 1)
-            node = np.concatenate([self._descend(ends, part) for part in parts])
+            node = np.concatenate([self._descend(ends, total, part) for part in parts])
         return node, self._levels[0][node], total
 
-    def _descend(self, ends: Array, words: Array) -> Array:
-        xp, remote, total = self._xp, self._storage.device.remote, ends[-1]
+    def _descend(self, ends: Array, total: Array, words: Array) -> Array:
+        xp, remote = self._xp, self._storage.device.remote
         # A fresh random number at each level, so that rounding cannot lead to an empty child.
-        units = xp.cast(words * self._spread() & xp.number(POSITIVE), "float64")
-        units *= _BELOW_ONE
+        units = xp.cast(words * self._spread() & xp.number(POSITIVE), "float64") * _BELOW_ONE
         node = xp.search(ends, units[0] * (total - _LEAST))
-        for children, unit in zip(self._children[::-1], units[1:]):  # noqa: B905
+        for level, children in enumerate(self._children[::-1], 1):
             # An empty tree leads anywhere.
             masses = xp.rows(children, node.clamp(max=len(children) - 1) if remote else node)
             ends = xp.running_sums(masses)
-            hits = ends >= (unit * ends[:, -1])[:, None]
+            hits = ends >= (units[level] * ends[:, -1])[:, None]
             hits &= xp.cast(masses, "bool")
-            node <<= xp.number(_BITS)
-            node += xp.first(hits)
+            node = node * xp.number(WIDTH) + xp.first(hits)
         return node.clamp(max=self._storage.spare - 1) if remote else node
 
     def reset(self) -> None:
