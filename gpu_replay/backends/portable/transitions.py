@@ -57,8 +57,7 @@ class Transitions:
         if ok is not None:
             valid, ids, flags = valid & ok, xp.where(ok, ids, -1), flags * ok
         terminated = flags >= terminal
-        bootstrap = xp.cast(terminal > flags, "float32")
-        bootstrap *= discount
+        bootstrap = xp.cast(flags < terminal, "float32") * discount
         if ok is not None:
             bootstrap, *sums = (xp.where(against(ok, x), x, 0.0) for x in (bootstrap, *sums))
         if failed is not None:

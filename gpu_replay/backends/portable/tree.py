@@ -77,8 +77,7 @@ class Tree(Index):
             masses = xp.rows(children, node.clamp(max=len(children) - 1) if remote else node)
             ends = xp.running_sums(masses)
             hits = ends >= (units[level] * ends[:, -1])[:, None]
-            hits &= xp.cast(masses, "bool")
-            node = node * xp.number(WIDTH) + xp.first(hits)
+            node = node * xp.number(WIDTH) + xp.first(hits & xp.cast(masses, "bool"))
         return node.clamp(max=self._storage.spare - 1) if remote else node
 
     def reset(self) -> None:
@@ -116,7 +115,7 @@ class Tree(Index):
         elif stale:
             node = xp.concatenate(stale)
             for children, level in zip(self._children, self._levels[1:]):  # noqa: B905
-                node >>= xp.number(_BITS)
+                node = node >> xp.number(_BITS)
                 level[node] = xp.row_sums(xp.rows(children, node))
 
     def _catch_up(self) -> None:
