@@ -160,7 +160,7 @@ class _Recorder:
             final = {key: _copied(value) for key, value in obs.items()}
             resets = getattr(self.env.unwrapped, "_env_obs", None)  # A SyncVectorEnv's.
             for i in np.flatnonzero(present).tolist():
-                if resets and given[i] is resets[i] and isinstance(given[i], np.ndarray | dict):
+                if resets and _overlap(given[i], resets[i]):
                     raise ValueError(
                         f"info['final_obs']: env {i} reuses its observation, so its reset has "
                         "overwritten the final one. Return copies, or use another autoreset mode"
@@ -292,6 +292,17 @@ def _check_final(key: Key, value: Array, shape: Shape) -> None:
             f"info['final_obs']: expected shape {tuple(shape)} for {quote(key)}, "
             f"got {tuple(value.shape)}"
         )
+
+
+def _overlap(a: Any, b: Any) -> bool:
+    """Whether two observations have an array or a dict in common, at any depth."""
+    if isinstance(a, Mapping):
+        return a is b or any(_overlap(a[name], b[name]) for name in a)
+    if isinstance(a, tuple):
+        return any(map(_overlap, a, b))
+    if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
+        return np.shares_memory(a, b)
+    return a is b and isinstance(a, list | torch.Tensor)
 
 
 def _copied(array: Array) -> Array:

@@ -88,6 +88,18 @@ class Thrifty(Counter):
         return super().step(0)
 
 
+class ThriftyView(Thrifty):
+    def observe(self):
+        return super().observe()[:]
+
+
+class ThriftyInside(Thrifty):
+    observation_space = spaces.Dict(pair=spaces.Tuple([spaces.Discrete(9999), NUMBER]))
+
+    def observe(self):
+        return {"pair": (self.number(), super().observe())}
+
+
 class Tensors(gym.vector.VectorEnv):
     """Three envs that count in one tensor, end after 2, 3 and 4 steps, and reuse every tensor."""
 
@@ -416,10 +428,11 @@ def test_an_end_without_its_final_observation_is_an_error(target):
     assert all(entry[2] == entry[0] + 1 for entry in stored(buffer))
 
 
-def test_a_final_observation_that_the_reset_overwrote_is_an_error():
-    envs = Record(vector(SAME, Thrifty), ReplayBuffer(60, num_envs=3, device="cpu"))
+@pytest.mark.parametrize("kind", [Thrifty, ThriftyView, ThriftyInside])
+def test_a_final_observation_that_the_reset_overwrote_is_an_error(kind):
+    envs = Record(vector(SAME, kind), ReplayBuffer(60, num_envs=3, device="cpu"))
     with pytest.raises(ValueError, match="env 0 reuses its observation"):
-        run(envs, 2, np.copy)
+        run(envs, 2, lambda obs: np.zeros((3, 1), np.float32))
 
 
 def test_a_step_after_the_end_needs_a_reset(target):
