@@ -165,3 +165,23 @@ def test_what_a_frame_stack_cannot_do_is_refused_by_name(target):
     for options in ({"pad": "reset"}, {"pad": "zero", "codec": Quantize(-1, 1)}, {"codec": 3}):
         with pytest.raises(ValueError, match=next(iter(options))):
             FrameStack(2, **options)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("size", [8, 40, 100])
+@pytest.mark.parametrize("dtype", [None, torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("pad", ["edge", "zero"])
+def test_large_batches_have_both_stacks_right(target, pad, dtype, size):
+    buffer = target.buffer(16, num_envs=1)
+    frames = torch.arange(1, 11, dtype=torch.uint8)[:, None].expand(1, 10, 6000)
+    buffer.extend({"obs": frames, "is_last": torch.arange(10)[None] % 5 == 4})
+    options = {"n_step": 3, "fields": {"obs": Read("obs", stack=4, pad=pad, dtype=dtype)}}
+    fresh, out = (buffer.sample_transitions(size, **options) for _ in range(2))
+    for batch in (fresh, buffer.sample_transitions(size, **options, out=out)):
+        now = batch["id"][:, None]
+        first = now // 5 * 5
+        for level, newest in ((batch, now), (batch["next"], torch.minimum(now + 3, first + 4))):
+            rows = newest + torch.arange(-3, 1, device=now.device)
+            wanted = torch.where(rows < first, (first + 1) * (pad == "edge"), rows + 1)
+            assert level["obs"].dtype == (dtype or torch.uint8)
+            assert (level["obs"] == wanted[..., None]).all()

@@ -81,6 +81,44 @@ def test_it_combines_with_priorities_stacks_mixing_and_out(target):
     assert out["past"][..., 0].tolist() == [[10, 11]] * 2 + [[0, 20]] * 2
 
 
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda x: x.double().numpy(),
+        lambda x: x.bool().numpy(),
+        lambda x: x.bfloat16(),
+        lambda x: x.long().repeat(2, 1).T[:, 0],
+        lambda x: x.tolist(),
+    ],
+    ids=["float64 array", "bool array", "bfloat16", "strided", "list"],
+)
+def test_a_reward_may_come_in_any_form(target, form):
+    buffer = walk(target.buffer(8), [10, 11, 12])
+    hindsight = Hindsight(lambda a, g: form(near(a, g).cpu()), "final", 0.5)
+    assert set(moves(buffer.sample_transitions(64, hindsight=hindsight))) == {
+        *((10, 12, 12, 0), (10, 99, 99, -5), (11, 12, 12, 1), (11, 99, 99, -5))
+    }
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16])
+@pytest.mark.parametrize(
+    "shape", [(), (0,), (2, 3), pytest.param((99, 99), marks=pytest.mark.large)]
+)
+def test_a_goal_of_any_shape_is_replaced_whole(target, shape, dtype):
+    buffer = target.buffer(8)
+    achieved = torch.arange(3, dtype=dtype).view(3, *[1] * len(shape)).expand(3, *shape)
+    obs = {"achieved_goal": achieved, "desired_goal": torch.full_like(achieved, 99)}
+    buffer.add_episode({"obs": obs, "reward": torch.zeros(2)})
+    hindsight = Hindsight(lambda a, g: torch.ones(len(g)), "final", 0.5)
+    batch = buffer.sample_transitions(64, hindsight=hindsight)
+    chosen = batch["hindsight", "relabelled"]
+    assert distinct(chosen) == {False, True}
+    assert torch.equal(batch["next", "reward"], chosen.float())
+    for level in (batch, batch["next"]):
+        assert (level[GOAL][chosen] == 2).all()
+        assert (level[GOAL][~chosen] == 99).all()
+
+
 def test_a_goal_may_be_the_agents_and_a_reward_may_have_a_graph(target):
     buffer = target.buffer(8)
     buffer.add_transition(transition([1.0], 0, [2.0]) | {"goal": [9.0]})

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from tensordict import TensorDict
 
 from gpu_replay import NotEnoughData, PerEpisode
 
@@ -116,6 +117,19 @@ def test_n_step_is_cut_at_the_end_or_the_newest_row(target, end, bootstrap):
     assert distinct(batch[batch["obs"] == 0]["next", "reward"]) == {3.0}
 
 
+@pytest.mark.parametrize("n_step", [8, 9, 17, 100])
+def test_a_long_return_sums_each_step_once(target, n_step):
+    buffer, steps = target.buffer(32), numbered([21, 4])
+    buffer.extend(steps | {"reward": 2.0 ** steps["step"]})
+    for gamma in (0.5, 0.25):
+        batch = buffer.sample_transitions(64, n_step=n_step, gamma=gamma)
+        columns = batch["step"], batch["next", "step"], batch["next", "reward"], batch["bootstrap"]
+        for now, then, reward, bootstrap in torch.column_stack(columns).tolist():
+            assert then == min(now + n_step, 20 if now < 20 else 24)
+            terms = [2 ** (now + 1 + k) * gamma**k for k in range(int(then - now))]
+            assert (reward, bootstrap) == (sum(terms), gamma ** len(terms))
+
+
 def test_gamma_may_change_on_every_call(target):
     buffer = target.buffer(16)
     buffer.add_transition(transition(0, 0, 1, 1.0))
@@ -165,6 +179,18 @@ def test_reading_leaves_the_random_stream_alone(target):
     with pytest.raises(NotEnoughData):
         buffer.sample(4, 60)
     assert_same_bits(buffer.sample(8, 2), twin.sample(8, 2))
+
+
+def test_a_batch_is_an_ordinary_tensordict_that_shares_no_state(target):
+    buffer = filled(target, 16, [9])
+    first, second = buffer.sample_transitions(3), buffer.sample_transitions(3)
+    first.names = ["batch"]
+    first["next", "extra"] = first["id"]
+    first.lock_()
+    for batch in (second, buffer.sample_transitions(3)):
+        for level in (batch, batch["next"]):
+            assert vars(level).keys() == vars(TensorDict({}, [3], device=target.device)).keys()
+            assert (level.names, level.is_locked, "extra" in level) == ([None], False, False)
 
 
 def test_out_is_filled_in_place_with_the_same_batch(target):

@@ -213,6 +213,18 @@ def test_a_view_keeps_a_large_batch_from_being_reused(target):
     assert not array.any()
 
 
+@pytest.mark.large
+@pytest.mark.parametrize("kept", ["obs", ("next", "obs")])
+def test_either_observation_keeps_a_large_batch_from_being_reused(target, kept):
+    buffer = target.buffer(2)
+    buffer.extend({"obs": torch.arange(2.0)[:, None].expand(2, 300_000), "is_last": [0, 0]})
+    tensor = buffer.sample_transitions(1)[kept].fill_(7)
+    for _ in range(6):
+        batch = buffer.sample_transitions(1)
+        assert [batch[key].unique().tolist() for key in ("obs", ("next", "obs"))] == [[0], [1]]
+    assert (tensor == 7).all()
+
+
 def test_inputs_keep_no_autograd_graph_alive(target):
     buffer = target.buffer(4)
     weight = torch.ones(3, requires_grad=True, device=target.device)

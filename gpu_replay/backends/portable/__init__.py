@@ -20,13 +20,9 @@ class PortableBackend:
         self.storage, self.defers = storage, storage.device.remote
         self._words = Words(storage.device, storage.random)
         self._recyclers: dict[Key, Recycler] = defaultdict(lambda: Recycler(storage.device.torch))
-        appender, overwriter = Appender(storage), Overwriter(storage)
-        self.append, self.update, self.reweigh = (
-            appender.append,
-            overwriter.update,
-            overwriter.reweigh,
-        )
-        self._appender = appender
+        self._appender, overwriter = Appender(storage), Overwriter(storage)
+        self.append = self._appender.append
+        self.update, self.reweigh = overwriter.update, overwriter.reweigh
 
     def recover(self) -> None:
         self._appender.recover()

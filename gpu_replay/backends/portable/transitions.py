@@ -1,6 +1,8 @@
 """The marks of a batch of transitions, and the slots of its views."""
 
 import math
+from collections.abc import Callable
+from functools import lru_cache
 
 import numpy as np
 
@@ -29,7 +31,6 @@ class Transitions:
         self._rewards = [fetch.column.array for fetch in recipe.sums]
         self._bits = storage.flag_operands(0, LAST, TERMINAL)
         self._threshold = goals and self._xp.number(goals.threshold)
-        self._gamma, self._powers = math.nan, [np.float32(1)]
         # A device makes these anew in each call, since a plan may be made under a CUDA graph.
         self._reach = self._reaches() if self._moved and not storage.device.remote else None
 
@@ -41,14 +42,12 @@ class Transitions:
             number = pushes_at(xp, storage.table, env, slot)
             last = episode_end(xp, storage, env, pos, number) - one
             first = episode_start(xp, storage, env, pos, number) if self._needs_first else None
-        if gamma != self._gamma:
-            self._gamma, self._powers = gamma, [xp.real(1), xp.real(gamma)]
         sums: list[Array] = []
         if recipe.n_step > 1:
             later = xp.minimum(pos + xp.number(recipe.n_step), last)
-            discount, sums = self._returns(env, pos, later - pos)
+            discount, sums = self._returns(env, pos, later - pos, gamma)
         else:
-            later, discount = pos + one, self._powers[1]
+            later, discount = pos + one, _powers(xp.real, gamma, 1)[0]
         slots = [slot, storage.slot(env, later)]
 
         zero, ended, terminal = self._bits
@@ -124,29 +123,36 @@ class Transitions:
             views[view] = own, keep, lost
         return views
 
-    def _returns(self, env: Array, pos: Array, steps: Array) -> tuple[Array, list[Array]]:
+    def _returns(
+        self, env: Array, pos: Array, steps: Array, gamma: float
+    ) -> tuple[Array, list[Array]]:
         """`gamma**steps`, and each reward's discounted sum, in the kernel's order of operations."""
-        xp, storage, powers = self._xp, self._storage, self._powers
+        xp, storage = self._xp, self._storage
         fewest, most = 1, min(self._recipe.n_step, storage.size)
         if not storage.device.remote and (fewest := xp.least(steps)) < most:
             most = xp.most(steps)
-        while len(powers) <= most:
-            powers.append(xp.real(np.float32(powers[-1]) * np.float32(powers[1])))
-        sums: list[Array] = []
-        discount = powers[fewest]
-        for done in range(0, most, _AT_ONCE):
-            stop = min(done + _AT_ONCE, most)
-            slots = storage.slot(env, pos + xp.steps(done + 1, stop + 1))
-            rewards = [xp.rows(reward, slots) for reward in self._rewards]
-            if not done:
+        powers = _powers(xp.real, gamma, most)
+        discount = powers[fewest - 1]
+        if fewest < most:
+            discount = xp.full(steps.shape, discount, "float32")
+        for step in range(most):
+            if not (line := step % _AT_ONCE):
+                ahead = xp.steps(step + 1, min(step + _AT_ONCE, most) + 1)
+                slots = storage.slot(env, pos + ahead)
+                rewards = [xp.rows(reward, slots) for reward in self._rewards]
+            if not step:
                 sums = [reward[0] for reward in rewards]
-            for step in range(done or 1, stop):
-                going = None if step < fewest else steps > step
-                for i, reward in enumerate(rewards):
-                    more = sums[i] + reward[step - done] * powers[step]
-                    sums[i] = (
-                        more if going is None else xp.where(against(going, more), more, sums[i])
-                    )
-                if going is not None:
-                    discount = xp.where(going, powers[step + 1], discount)
+                continue
+            going = None if step < fewest else steps > step
+            for i, reward in enumerate(rewards):
+                more = sums[i] + reward[line] * powers[step - 1]
+                sums[i] = more if going is None else xp.where(against(going, more), more, sums[i])
+            if going is not None:
+                discount = xp.where(going, powers[step], discount)
         return discount, sums
+
+
+@lru_cache(16)
+def _powers(real: Callable[[float], Array], gamma: float, count: int) -> list[Array]:
+    """`gamma**1` to `gamma**count` as operands, each rounded to float32 before the next."""
+    return list(map(real, np.full(count, gamma, np.float32).cumprod()))
