@@ -11,7 +11,7 @@ from torch.compiler import is_compiling
 
 from .errors import Key, quote, real
 from .reads import Read
-from .runtime.arrays import THREADED, Array, against, as_numpy
+from .runtime.arrays import THREADED, Array, against
 from .runtime.dtypes import NUMPY
 from .store.schema import Field, Role, as_key, entry
 
@@ -99,6 +99,9 @@ class Hindsight:
         """Put the goals that the gather fetched in place, with what follows from them."""
         chosen, new, later = entry(batch, RELABELLED), entry(batch, GOAL), entry(batch, ("next",))
         achieved, reward = entry(later, self.achieved), entry(later, ("reward",))
+        small = not is_compiling() and new.is_cpu and new.nbytes < THREADED
+        if small and new.dtype in NUMPY and reward.dtype in NUMPY:
+            chosen = chosen.numpy()  # On a small batch, NumPy takes half of torch's time.
         _overlay(chosen, _judged("reward", self.reward, achieved, new, reward), [reward])
         goals = entry(batch, self.goal), entry(later, self.goal)
         _overlay(chosen, new, [goal for goal in goals if goal is not None])
@@ -115,9 +118,15 @@ class Hindsight:
 def _judged(
     name: str, judge: Judge, achieved: torch.Tensor, goal: torch.Tensor, like: torch.Tensor
 ) -> Array:
+    """The judge's result in the dtype of `like`: a tensor, unless it came as such an array."""
     result = judge(achieved, goal)
-    if not isinstance(result, (np.ndarray, torch.Tensor)):
-        result = torch.as_tensor(result)
+    if (
+        is_compiling()
+        or type(result) is not np.ndarray
+        or result.dtype is not NUMPY.get(like.dtype)
+    ):
+        result = torch.as_tensor(result, dtype=like.dtype, device=like.device)
+        result = result.detach() if result.requires_grad else result
     if result.shape != like.shape:
         raise ValueError(
             f"hindsight's {name}: expected a result of shape {tuple(like.shape)}, "
@@ -126,18 +135,15 @@ def _judged(
     return result
 
 
-def _overlay(chosen: torch.Tensor, values: Array, targets: list[torch.Tensor]) -> None:
-    """Copy the chosen rows of `values` into each target, in the dtype that those share."""
-    like = targets[0]
-    if is_compiling() or not like.is_cpu or like.dtype not in NUMPY or like.nbytes >= THREADED:
-        values = torch.as_tensor(values, dtype=like.dtype, device=like.device).detach()
+def _overlay(chosen: Array, values: Array, targets: list[torch.Tensor]) -> None:
+    """Copy the chosen rows of `values` into each target, in the library that `chosen` is of."""
+    if isinstance(chosen, torch.Tensor):
+        values = torch.as_tensor(values, device=chosen.device)
+        rows = against(chosen, values)
         for target in targets:
-            torch.where(against(chosen, target), values, target, out=target)
-        return
-    # On a small batch, NumPy takes a third of torch's time.
-    if not isinstance(values, np.ndarray):
-        values = as_numpy(values if values.dtype in NUMPY else values.to(like.dtype))
-    values = values.astype(NUMPY[like.dtype], copy=False)
-    mask = chosen.numpy().repeat(values.size // len(values))
-    for target in targets:
-        np.putmask(target.numpy(), mask, values)
+            torch.where(rows, values, target, out=target)
+    else:
+        values = values if type(values) is np.ndarray else values.numpy(force=True)
+        mask = chosen if values.ndim == 1 else chosen.repeat(values.size // len(values))
+        for target in targets:
+            np.putmask(target.numpy(), mask, values)

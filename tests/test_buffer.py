@@ -54,9 +54,10 @@ def test_torchs_seed_makes_a_run_repeatable_and_sampling_leaves_it_alone():
     assert run(1) == run(1) != run(2)
 
 
-def test_torchs_defaults_change_nothing(target):
+@pytest.mark.parametrize("default", [torch.float64, torch.bfloat16])
+def test_torchs_defaults_change_nothing(target, default):
     wanted = filled(target, 16, [9]).sample_transitions(4, n_step=2)
-    torch.set_default_dtype(torch.float64)
+    torch.set_default_dtype(default)
     try:
         with torch.device("meta"):
             got = filled(target, 16, [9]).sample_transitions(4, n_step=2)

@@ -84,13 +84,14 @@ def test_it_combines_with_priorities_stacks_mixing_and_out(target):
 @pytest.mark.parametrize(
     "form",
     [
+        lambda x: x.numpy(),
         lambda x: x.double().numpy(),
         lambda x: x.bool().numpy(),
         lambda x: x.bfloat16(),
         lambda x: x.long().repeat(2, 1).T[:, 0],
         lambda x: x.tolist(),
     ],
-    ids=["float64 array", "bool array", "bfloat16", "strided", "list"],
+    ids=["array", "float64 array", "bool array", "bfloat16", "strided", "list"],
 )
 def test_a_reward_may_come_in_any_form(target, form):
     buffer = walk(target.buffer(8), [10, 11, 12])
@@ -98,6 +99,14 @@ def test_a_reward_may_come_in_any_form(target, form):
     assert set(moves(buffer.sample_transitions(64, hindsight=hindsight))) == {
         *((10, 12, 12, 0), (10, 99, 99, -5), (11, 12, 12, 1), (11, 99, 99, -5))
     }
+
+
+def test_a_reward_is_converted_once_and_must_be_numbers(target):
+    buffer = walk(target.buffer(8), [10, 11])
+    mixed = Hindsight(lambda a, g: [np.float16(0.5), 5001], ratio=1)
+    assert buffer.sample_transitions(2, hindsight=mixed)["next", "reward"].tolist() == [0.5, 5001]
+    with pytest.raises(TypeError, match="object"):
+        buffer.sample_transitions(2, hindsight=Hindsight(lambda a, g: np.array([None, None])))
 
 
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16])

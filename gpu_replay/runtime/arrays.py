@@ -26,11 +26,6 @@ def modulo(x: Array, n: Array) -> Array:
     return x - x // n * n if type(x) is np.ndarray and x.size >= 1024 else x % n
 
 
-def as_numpy(tensor: torch.Tensor) -> np.ndarray:
-    """Forcing takes four more operations, even where none has anything to do."""
-    return tensor.numpy(force=not tensor.is_cpu or tensor.requires_grad or tensor.is_neg())
-
-
 def against(mask: Array, values: Array) -> Array:
     """`mask`, shaped to select whole rows of `values`."""
     if type(mask) is bool or mask.ndim == values.ndim:

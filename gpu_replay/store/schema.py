@@ -12,7 +12,7 @@ from tensordict import TensorDict
 from ..codecs import Codec, Encoding, FrameStack, OneHot, Quantize, Shape
 from ..errors import Key, quote
 from ..runtime import dtypes
-from ..runtime.arrays import Array, Numpy, as_numpy
+from ..runtime.arrays import Array, Numpy
 
 Remote = torch.device | None
 """The buffer's device if the host cannot read it without waiting. None: judge on the host."""
@@ -105,7 +105,7 @@ def _on_host(array: Array, stored: torch.dtype) -> Array:
         return array
     if array.dtype == torch.bfloat16:
         array = dtypes.carried(array) if stored == torch.bfloat16 else array.float()
-    return as_numpy(array)
+    return array.numpy(force=True)
 
 
 def _stays(array: Array, remote: Remote) -> bool:
@@ -180,7 +180,7 @@ class Field:
                     if value.device == remote and not (value.requires_grad or value.is_sparse):
                         return value
                 elif self._verbatim is not None and not value.is_sparse:
-                    return as_numpy(value)
+                    return value.numpy(force=True)
         elif kind is np.ndarray or kind is np.float32:
             if value.dtype is self._verbatim and value.shape == lead + self.shape:
                 return value
@@ -300,7 +300,7 @@ def accept_ids(ids: Any, remote: Remote) -> Array:
     """Row ids of any shape, as int64."""
     if type(ids) is torch.Tensor and ids.dtype is torch.int64 and not ids.is_sparse:
         if remote is None:
-            return as_numpy(ids)
+            return ids.numpy(force=True)
         if ids.device == remote:
             return ids
     array, given = as_array(("ids",), ids)
