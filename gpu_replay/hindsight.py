@@ -6,14 +6,11 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
-from tensordict import TensorDict
-from torch.compiler import is_compiling
 
 from .errors import Key, quote, real
 from .reads import Read
-from .runtime.arrays import THREADED, Array, against
-from .runtime.dtypes import NUMPY
-from .store.schema import Field, Role, as_key, entry
+from .runtime.arrays import Array, against
+from .store.schema import Field, Role, as_key
 
 RELABELLED, GOAL = ("hindsight", "relabelled"), ("hindsight", "goal")
 STRATEGIES = ("future", "final", "episode")
@@ -95,36 +92,36 @@ class Hindsight:
         object.__setattr__(self, "goal", as_key(self.goal))
         object.__setattr__(self, "achieved", as_key(self.achieved))
 
-    def relabel(self, batch: TensorDict, gamma: float) -> None:
-        """Put the goals that the gather fetched in place, with what follows from them."""
-        chosen, new, later = entry(batch, RELABELLED), entry(batch, GOAL), entry(batch, ("next",))
-        achieved, reward = entry(later, self.achieved), entry(later, ("reward",))
-        small = not is_compiling() and new.is_cpu and new.nbytes < THREADED
-        if small and new.dtype in NUMPY and reward.dtype in NUMPY:
-            chosen = chosen.numpy()  # On a small batch, NumPy takes half of torch's time.
-        _overlay(chosen, _judged("reward", self.reward, achieved, new, reward), [reward])
-        goals = entry(batch, self.goal), entry(later, self.goal)
-        _overlay(chosen, new, [goal for goal in goals if goal is not None])
+    def relabel(self, batch: Mapping[Key, Array], gamma: float) -> None:
+        """Put the goals that the gather fetched in place, with what follows from them.
+
+        `batch` has the batch's tensors by their keys, or NumPy arrays that stand for them.
+        """
+        chosen, new, reward = batch[RELABELLED], batch[GOAL], batch["next", "reward"]
+        given = _tensor(batch[("next", *self.achieved)]), _tensor(new)
+        _overlay(chosen, _judged("reward", self.reward, given, reward), reward)
+        for key in (self.goal, ("next", *self.goal)):
+            if key in batch:
+                _overlay(chosen, new, batch[key])
         if self.terminated is not None:
-            terminated, truncated = later.get("terminated"), later.get("truncated")
-            reached = _judged("terminated", self.terminated, achieved, new, terminated)
+            terminated, truncated = batch["next", "terminated"], batch["next", "truncated"]
+            reached = _judged("terminated", self.terminated, given, terminated)
             truncated |= terminated
-            _overlay(chosen, reached, [terminated])
+            _overlay(chosen, reached, terminated)
             truncated &= ~terminated
-            bootstrap = batch.get("bootstrap")
-            _overlay(chosen, (~terminated).to(bootstrap.dtype) * gamma, [bootstrap])
+            bootstrap = batch["bootstrap",]
+            _overlay(chosen, _tensor(~terminated).to(torch.float32) * gamma, bootstrap)
 
 
-def _judged(
-    name: str, judge: Judge, achieved: torch.Tensor, goal: torch.Tensor, like: torch.Tensor
-) -> Array:
-    """The judge's result in the dtype of `like`: a tensor, unless it came as such an array."""
-    result = judge(achieved, goal)
-    if (
-        is_compiling()
-        or type(result) is not np.ndarray
-        or result.dtype is not NUMPY.get(like.dtype)
-    ):
+def _tensor(x: Array) -> torch.Tensor:
+    return x if isinstance(x, torch.Tensor) else torch.from_numpy(x)
+
+
+def _judged(name: str, judge: Judge, given: tuple[torch.Tensor, ...], like: Array) -> Array:
+    """The judge's result, in the dtype of `like`."""
+    result = judge(*given)
+    if not (type(result) is type(like) is np.ndarray and result.dtype is like.dtype):
+        like = _tensor(like)
         result = torch.as_tensor(result, dtype=like.dtype, device=like.device)
         result = result.detach() if result.requires_grad else result
     if result.shape != like.shape:
@@ -135,15 +132,10 @@ def _judged(
     return result
 
 
-def _overlay(chosen: Array, values: Array, targets: list[torch.Tensor]) -> None:
-    """Copy the chosen rows of `values` into each target, in the library that `chosen` is of."""
-    if isinstance(chosen, torch.Tensor):
-        values = torch.as_tensor(values, device=chosen.device)
-        rows = against(chosen, values)
-        for target in targets:
-            torch.where(rows, values, target, out=target)
+def _overlay(chosen: Array, values: Array, target: Array) -> None:
+    """Copy the chosen rows of `values` into `target`."""
+    if isinstance(target, torch.Tensor):
+        torch.where(against(_tensor(chosen), target), _tensor(values), target, out=target)
     else:
         values = values if type(values) is np.ndarray else values.numpy(force=True)
-        mask = chosen if values.ndim == 1 else chosen.repeat(values.size // len(values))
-        for target in targets:
-            np.putmask(target.numpy(), mask, values)
+        np.putmask(target, chosen.repeat(target.size // len(chosen)), values)

@@ -103,7 +103,7 @@ class Mixture(Source):
                     weights.narrow(axis, start, count).mul_(reader.population(anchors[i]))
             if beta is not None:
                 weights.copy_(importance(Torch, weights, beta))
-        return batch.wrap(tensors) if out is None else out
+        return batch.finish(tensors, arguments, out)
 
     def _plan(self, request: Request, batch_size: int) -> _Plan:
         fields = [field for buffer in self.buffers for field in buffer._writer.fields.values()]

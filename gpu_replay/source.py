@@ -4,9 +4,7 @@ import abc
 from collections.abc import Collection, Mapping
 from typing import Any, Literal
 
-import torch
 from tensordict import TensorDict
-from torch.compiler import is_compiling
 
 from .errors import real
 from .hindsight import Hindsight
@@ -97,16 +95,8 @@ class Source(abc.ABC):
                 raise ValueError(f"hindsight: expected None or a Hindsight, got {hindsight!r}")
             goals = (hindsight.strategy, hindsight.ratio, hindsight.goal, hindsight.achieved)
         request = ("sample_transitions", n_step, _reads(fields), goals, with_steps, choice_of(by))
-        arguments = Arguments(gamma, by.beta if isinstance(by, Prioritized) else None)
-        batch = self._sample(request, batch_size, arguments, out)
-        if hindsight is None:
-            return batch
-        if out is not None and not is_compiling() and out["id"].is_inference():
-            with torch.inference_mode():
-                hindsight.relabel(batch, gamma)
-        else:
-            hindsight.relabel(batch, gamma)
-        return batch
+        beta = by.beta if isinstance(by, Prioritized) else None
+        return self._sample(request, batch_size, Arguments(gamma, beta, None, hindsight), out)
 
     def sample_episodes(
         self,

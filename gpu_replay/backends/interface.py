@@ -29,9 +29,10 @@ class Faults(NamedTuple):
 Indexes = tuple[Queue | None, Any]
 """The queue of `Anchors.rule`, then the sum tree or else the queue of `Anchors.turn_rule`."""
 
-Sampler = Callable[[Indexes, Arguments, list[torch.Tensor] | None], list[torch.Tensor]]
-"""Takes tensors to fill, if any, and returns the recipe's outputs. Rows that failed have id -1,
-false flags, NaN in floats and zero elsewhere."""
+Sampler = Callable[[Indexes, Arguments, list[torch.Tensor] | None], list[Array]]
+"""Takes tensors to fill, if any, and returns the recipe's outputs: tensors or, on the host, NumPy
+arrays in their place. Rows that failed have id -1, false flags, NaN in floats and zero elsewhere.
+"""
 
 
 class Backend(Protocol):

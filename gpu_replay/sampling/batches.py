@@ -4,14 +4,15 @@ from collections.abc import Sequence
 from itertools import takewhile
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch.autograd.graph import increment_version
 
 from ..errors import Key, quote
+from ..runtime.arrays import Array
 from ..runtime.dtypes import label
-from ..store.schema import entry
-from .recipes import Output
+from .recipes import Arguments, Output
 
 _TAKES_LISTS = torch.__version__ >= "2.6"
 
@@ -54,9 +55,20 @@ class Batch:
         self._levels.append((vars(blank), [name for name, _ in tree.entries], numbers))
         return len(self.specs) + len(self._levels) - 1
 
-    def wrap(self, tensors: Sequence[torch.Tensor]) -> TensorDict:
+    def finish(self, values: Sequence[Array], arguments: Arguments, out: Any) -> TensorDict:
+        """The batch that holds these outputs, relabelled. No lock may be held: user code runs."""
+        if (hindsight := arguments.hindsight) is not None:
+            entries = dict(zip(self._keys, values))  # noqa: B905
+            if out is not None and out["id"].is_inference():
+                with torch.inference_mode():
+                    hindsight.relabel(entries, arguments.gamma)
+            else:
+                hindsight.relabel(entries, arguments.gamma)
+        return self._wrap(values) if out is None else out
+
+    def _wrap(self, values: Sequence[Array]) -> TensorDict:
         """The constructor would check again what the specs guarantee, at many times the cost."""
-        entries: list[Any] = [*tensors]
+        entries: list[Any] = [torch.from_numpy(x) if type(x) is np.ndarray else x for x in values]
         for blank, names, numbers in self._levels:
             level = object.__new__(TensorDict)
             level.__dict__ = blank.copy()
@@ -74,7 +86,9 @@ class Batch:
             raise ValueError(f"out: expected the TensorDict of an earlier batch, got {what}")
         tensors = []
         for key, (shape, dtype) in zip(self._keys, self.specs, strict=True):
-            tensor = entry(out, key)
+            tensor = out
+            for name in key:
+                tensor = tensor._tensordict.get(name) if type(tensor) is TensorDict else None
             if not (
                 type(tensor) is torch.Tensor
                 and tensor.dtype is dtype

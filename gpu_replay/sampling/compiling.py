@@ -107,11 +107,13 @@ def sample(
         if tensor.shape != shape or tensor.dtype != dtype or tensor.device != device:
             raise ValueError(f"out[{quote(key)}]: expected what an earlier batch of this call has")
         tensors.append(tensor)
-    gamma, beta, ids = arguments
+    gamma, beta, ids, hindsight = arguments
     if beta is not None and not isinstance(beta, torch.Tensor):
         beta = torch.ones((), device=device) * beta  # A number would be compiled in.
     ids = None if ids is None else torch.as_tensor(ids)
     sample_op(handle.token, tensors, ids, beta, handle.name, ticket, batch_size, gamma)
+    if hindsight is not None:
+        hindsight.relabel(dict(zip(keys, tensors)), gamma)  # noqa: B905
     if out is None:
         out = TensorDict({}, _sized(groups[0][1], batch_size), device=device)
         for key, pattern in groups[1:]:

@@ -11,6 +11,7 @@ from tensordict import TensorDict
 from ..backends import Backend, Faults, Indexes, Sampler
 from ..backends.portable import survey
 from ..errors import NotEnoughData, integer, real
+from ..runtime.arrays import Array
 from ..runtime.device import Fault, untraced
 from ..store.anchors import EPOCHS, ONLINE, ORDERED, PRIORITIZED, Anchors
 from ..store.episodes import NEVER, Index, Queue, Rule
@@ -105,12 +106,11 @@ class Reader:
     ) -> TensorDict:
         with self.device:
             plan = self._plan(request, batch_size)
-            if out is None:
-                return plan.batch.wrap(self._run(plan, arguments, None))
-            tensors = plan.batch.unwrap(out)
-            self._run(plan, arguments, tensors)
-            overwritten(tensors)
-            return out
+            tensors = None if out is None else plan.batch.unwrap(out)
+            values = self._run(plan, arguments, tensors)
+            if tensors:
+                overwritten(tensors)
+        return plan.batch.finish(values, arguments, out)
 
     def fill(
         self, request: Request, batch_size: int, arguments: Arguments, out: Sequence[torch.Tensor]
@@ -239,9 +239,7 @@ class Reader:
     def _offered(self, storage: Storage, anchors: Anchors) -> int:
         return survey.count(storage, anchors, self._queue(anchors.rule))
 
-    def _run(
-        self, plan: Plan, arguments: Arguments, out: list[torch.Tensor] | None
-    ) -> list[torch.Tensor]:
+    def _run(self, plan: Plan, arguments: Arguments, out: list[torch.Tensor] | None) -> list[Array]:
         recipe, batch_size, kind, _, run = plan
         anchors, device = recipe.anchors, self.device
         if kind.late:
@@ -253,12 +251,12 @@ class Reader:
             arguments = arguments._replace(beta=self.beta(arguments.beta))
         if not kind.proven:
             self._prove(recipe, batch_size)
-        tensors = run(self._indexes(anchors), arguments, out)
+        values = run(self._indexes(anchors), arguments, out)
         if not kind.proven or (kind.late and not device.remote):
             device.wait()
             kind.poll(late=False)
             kind.proven = True
-        return tensors
+        return values
 
     def beta(self, beta: Any) -> Any:
         """A float or, if only the device can see it, a float32 tensor without dimensions."""

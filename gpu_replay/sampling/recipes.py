@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..errors import Key, integer, quote
-from ..hindsight import GOAL, RELABELLED, Goals
+from ..hindsight import GOAL, RELABELLED, Goals, Hindsight
 from ..reads import Entries, Read, View, check_pad, expand, view_of
 from ..selectors import Choice
 from ..store.anchors import ONLINE, PRIORITIZED, UNIFORM, Anchors
@@ -252,6 +252,7 @@ class Arguments(NamedTuple):
     beta: Any = None
     """A number or a tensor. With None, `weight` holds each anchor's probability instead."""
     ids: Any = None
+    hindsight: Hindsight | None = None
 
 
 _BUILDERS: dict[str, Callable[..., Recipe]] = {

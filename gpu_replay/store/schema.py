@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from tensordict import TensorDict
 
 from ..codecs import Codec, Encoding, FrameStack, OneHot, Quantize, Shape
 from ..errors import Key, quote
@@ -63,13 +62,6 @@ def keys_of(outline: tuple[Any, ...]) -> list[Key]:
         if sum(other[: len(key)] == key for other in keys) > 1:
             raise ValueError(f"{quote(key)}: expected one value for this key, got several")
     return keys
-
-
-def entry(batch: Any, key: Key) -> Any:
-    """`batch.get(key, None)` for plain TensorDicts, without the cost of its checks."""
-    for name in key:
-        batch = batch._tensordict.get(name) if type(batch) is TensorDict else None
-    return batch
 
 
 def is_python(value: Any) -> bool:

@@ -32,12 +32,14 @@ def _writable(out: torch.Tensor) -> AbstractContextManager[object]:
     return torch.inference_mode() if out.is_inference() else nullcontext()
 
 
-def deliver(result: Array, out: torch.Tensor) -> None:
+def deliver(result: Array, out: torch.Tensor) -> Array:
+    """Copy `result` into `out`, and return that in the library of `result`."""
     if isinstance(result, np.ndarray):
-        out.numpy()[...] = result
-    else:
-        with _writable(out):
-            out.copy_(result)
+        array = out.numpy()
+        array[...] = result
+        return array
+    with _writable(out):
+        return out.copy_(result)
 
 
 def _is_plain(fetch: Fetch) -> bool:
@@ -45,7 +47,7 @@ def _is_plain(fetch: Fetch) -> bool:
 
 
 class Gather:
-    """All the fetches of a recipe. Each writes to its place in a list of the batch's tensors."""
+    """All the fetches of a recipe. Each writes to its place in a list of the batch's outputs."""
 
     def __init__(
         self,
@@ -72,28 +74,27 @@ class Gather:
         ]
         self._places = [None] * len(fetches)
 
-    def fresh(self, tensors: list[Any], views: list[Rows], noise: Noise | None) -> None:
-        """Append the fetched tensors to the batch's others."""
-        tensors += self._places
+    def fresh(self, values: list[Array], views: list[Rows], noise: Noise | None) -> None:
+        """Append the fetches to the batch's other outputs."""
+        values += self._places
         for place, column, view in self.copies:
             slots, keep, _ = views[view]
-            taken = column.take(slots, 0)
+            values[place] = taken = column.take(slots, 0)
             if keep is not None:
                 taken[~keep] = 0
-            tensors[place] = torch.from_numpy(taken)
         for group in self.groups:
-            group.fresh(tensors, views, noise)
+            group.fresh(values, views, noise)
 
-    def into(self, tensors: list[torch.Tensor], views: list[Rows], noise: Noise | None) -> None:
-        """Overwrite the last of the batch's tensors."""
+    def into(self, values: list[Array], views: list[Rows], noise: Noise | None) -> None:
+        """Overwrite the tensors at the end of the batch's outputs."""
         for place, column, view in self.copies:
             slots, keep, _ = views[view]
             # Slots are in range; "wrap" only spares NumPy a buffer behind the target.
-            taken = column.take(slots, 0, tensors[place].numpy(), "wrap")
+            values[place] = taken = column.take(slots, 0, values[place].numpy(), "wrap")
             if keep is not None:
                 taken[~keep] = 0
         for group in self.groups:
-            group.into(tensors, views, noise)
+            group.into(values, views, noise)
 
 
 class _Group:

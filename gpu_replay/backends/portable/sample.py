@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import torch
 
 from ...errors import Key
+from ...runtime.arrays import Array
 from ...runtime.memory import Recycler
 from ...sampling.recipes import Arguments, Recipe
 from ...store.storage import Storage
@@ -36,15 +37,13 @@ class PortableSampler:
 
     def __call__(
         self, indexes: Indexes, arguments: Arguments, out: list[torch.Tensor] | None
-    ) -> list[torch.Tensor]:
+    ) -> list[Array]:
         words = self.words.peek(self.draw.used)
         marks, views = self.expand(self.draw(indexes, arguments, words), arguments.gamma, words)
         noise = Noise(words[-1:]) if self.recipe.noisy else None
         if out is None:
-            tensors = marks if self.device.remote else list(map(torch.from_numpy, marks))
-            self.gather.fresh(tensors, views, noise)
-            return tensors
-        for mark, tensor in zip(marks, out):  # noqa: B905
-            deliver(mark, tensor)
-        self.gather.into(out, views, noise)
-        return out
+            self.gather.fresh(marks, views, noise)
+            return marks
+        values: list[Array] = [*map(deliver, marks, out), *out[len(marks) :]]
+        self.gather.into(values, views, noise)
+        return values
