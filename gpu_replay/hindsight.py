@@ -114,7 +114,7 @@ class Hindsight:
 
 
 def _tensor(x: Array) -> torch.Tensor:
-    return x if isinstance(x, torch.Tensor) else torch.from_numpy(x)
+    return torch.from_numpy(x) if type(x) is np.ndarray else x
 
 
 def _judged(name: str, judge: Judge, given: tuple[torch.Tensor, ...], like: Array) -> Array:
@@ -134,8 +134,9 @@ def _judged(name: str, judge: Judge, given: tuple[torch.Tensor, ...], like: Arra
 
 def _overlay(chosen: Array, values: Array, target: Array) -> None:
     """Copy the chosen rows of `values` into `target`."""
-    if isinstance(target, torch.Tensor):
-        torch.where(against(_tensor(chosen), target), _tensor(values), target, out=target)
-    else:
+    if type(target) is np.ndarray:  # On a small batch, in a fraction of torch's time.
         values = values if type(values) is np.ndarray else values.numpy(force=True)
-        np.putmask(target, chosen.repeat(target.size // len(chosen)), values)
+        mask = chosen if target.ndim == 1 else chosen.repeat(target.size // len(chosen))
+        np.putmask(target, mask, values)
+    else:
+        torch.where(against(_tensor(chosen), target), _tensor(values), target, out=target)

@@ -7,7 +7,6 @@ from functools import lru_cache
 import numpy as np
 
 from ...hindsight import COIN_BITS
-from ...reads import View
 from ...runtime.arrays import Array, against
 from ...sampling.recipes import Recipe
 from ...store.episodes import LAST, TERMINAL
@@ -23,9 +22,12 @@ _AT_ONCE = 8
 class Transitions:
     def __init__(self, storage: Storage, recipe: Recipe) -> None:
         self._storage, self._recipe, self._xp = storage, recipe, storage.device.xp
-        goals, self._moved = recipe.goals, [view for view in recipe.views if not view.whole]
-        self._back = any(view.earliest < 0 for view in self._moved)
-        self._forth = any(view.shift > 0 for view in self._moved)
+        goals, self._moved = (
+            recipe.goals,
+            {i: view for i, view in enumerate(recipe.views) if not view.whole},
+        )
+        self._back = any(view.earliest < 0 for view in recipe.views)
+        self._forth = any(view.shift > 0 for view in recipe.views)
         self._needs_first = self._back or bool(goals and goals.strategy == "episode")
         self._bounded = self._needs_first or self._forth or goals or recipe.n_step > 1
         self._rewards = [fetch.column.array for fetch in recipe.sums]
@@ -80,10 +82,10 @@ class Transitions:
             marks.append((later - pos) * valid)
         if weight is not None:
             marks.append(weight)
-        moved = self._move(drawn, first, last) if self._moved else {}
-        return marks + sums, [
-            moved.get(view) or (slots[view.origin], ok, failed) for view in recipe.views
-        ]
+        views = [(slots[view.origin], ok, failed) for view in recipe.views]
+        if self._moved:
+            self._move(drawn, first, last, views)
+        return marks + sums, views
 
     def _reaches(self) -> tuple[Array, Array]:
         """Two columns, with a line for each row that a shift or a stack reads.
@@ -91,14 +93,14 @@ class Transitions:
         That row is so far after the anchor, and at most so far after the episode's last row.
         """
         ahead, limits, n_step = [], [], self._recipe.n_step
-        for view in self._moved:
+        for view in self._moved.values():
             steps = self._xp.steps(view.earliest, view.shift + 1)
             ahead.append(steps + view.origin * n_step)
             limits.append(steps)
         return self._xp.concatenate(ahead), self._xp.concatenate(limits)
 
-    def _move(self, drawn: Drawn, first: Array, last: Array) -> dict[View, Rows]:
-        """The rows of all shifts and stacks, worked out transposed: NumPy is slow on short rows."""
+    def _move(self, drawn: Drawn, first: Array, last: Array, views: list[Rows]) -> None:
+        """Put in the views with a shift or a stack. Transposed, as NumPy is slow on short rows."""
         xp, (env, pos, ok, failed, _) = self._xp, drawn
         ahead, limits = self._reach or self._reaches()
         wanted = pos + ahead
@@ -107,8 +109,8 @@ class Transitions:
         nearest = xp.maximum(wanted, first) if self._back else wanted
         if self._forth:
             nearest = xp.minimum(nearest, last)
-        slots, views, end = self._storage.slot(env, nearest), {}, 0
-        for view in self._moved:
+        slots, end = self._storage.slot(env, nearest), 0
+        for i, view in self._moved.items():
             start, end = end, end + view.depth
             lines = slice(start, end) if view.stack else start
             keep, lost, own = ok, failed, slots[lines]
@@ -120,8 +122,7 @@ class Transitions:
                         x if x is None else xp.broadcast_to(x, own.shape).T for x in (keep, lost)
                     )
                 own = own.T
-            views[view] = own, keep, lost
-        return views
+            views[i] = own, keep, lost
 
     def _returns(
         self, env: Array, pos: Array, steps: Array, gamma: float
