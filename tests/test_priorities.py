@@ -142,6 +142,13 @@ def test_a_late_failure_is_loud(target):
         buffer.check()
 
 
+@pytest.mark.parametrize("dead", [1, 6])
+def test_a_priority_just_outside_the_live_rows_is_dropped(target, dead):
+    buffer = filled(target, 4, [6])
+    buffer.update_priorities([2, 3, 4, 5, dead], [1, 1, 1, 1, 0])
+    assert distinct(buffer.sample(64, 1, by=Prioritized())["id"][:, 0]) == {2, 3, 4, 5}
+
+
 def test_a_priority_for_an_evicted_row_does_not_land_on_its_successor(target):
     buffer = filled(target, 2, [3], finished=False)
     buffer.update_priorities([0, 1], [100, 4])

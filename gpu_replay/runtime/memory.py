@@ -36,6 +36,8 @@ class Parts(NamedTuple):
 
 
 class _Block:
+    """Memory for `parts`, which begins at a cache line."""
+
     def __init__(self, parts: Parts) -> None:
         self.parts, nbytes = parts, math.prod(parts.whole) * parts.dtype.itemsize
         memory = np.empty(nbytes + _LINE, np.uint8)  # NumPy asks for huge pages.

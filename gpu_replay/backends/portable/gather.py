@@ -19,7 +19,7 @@ from ...sampling.recipes import Fetch, Output
 from .words import Noise
 
 _CHUNK = 1 << 20
-"""Decode about so many values at a time on the host, so that each pass finds them in the cache."""
+"""The host decodes large fields in pieces of this many values, which then stay in the cache."""
 
 Rows = tuple[Array, Array | None, Array | None]
 """The slot of each row of a batch, the rows to keep (None is all), and those that failed.
@@ -57,7 +57,10 @@ class Gather:
         recyclers: Mapping[Key, Recycler],
     ) -> None:
         self.copies: list[tuple[int, np.ndarray, int]] = []
-        """The place, column and view of each fetch that NumPy copies as it is."""
+        """The place, column and view of each fetch that NumPy copies as it is.
+
+        Slots are in range. "wrap" only spares NumPy its checks, and a buffer behind a target.
+        """
         alike: dict[Any, list[int]] = defaultdict(list)
         shapes = {i: out.lead + out.row for i, out in enumerate(outputs, -len(outputs))}
         for place, fetch in enumerate(fetches, -len(fetches)):
@@ -79,7 +82,7 @@ class Gather:
         values += self._places
         for place, column, view in self.copies:
             slots, keep, _ = views[view]
-            values[place] = taken = column.take(slots, 0)
+            values[place] = taken = column.take(slots, 0, None, "wrap")
             if keep is not None:
                 taken[~keep] = 0
         for group in self.groups:
@@ -89,7 +92,6 @@ class Gather:
         """Overwrite the tensors at the end of the batch's outputs."""
         for place, column, view in self.copies:
             slots, keep, _ = views[view]
-            # Slots are in range; "wrap" only spares NumPy a buffer behind the target.
             values[place] = taken = column.take(slots, 0, values[place].numpy(), "wrap")
             if keep is not None:
                 taken[~keep] = 0
@@ -126,7 +128,7 @@ class _Group:
             return
         # All in one pass, since each leaves the interpreter with a cold cache.
         whole, parts = self.recycler.lease(self.parts)
-        slots = np.concatenate([views[view][0] for _, view in self.members], None)
+        slots = np.concatenate([views[view][0].ravel() for _, view in self.members])
         self._fill(slots, noise, whole)
         for (place, view), part in zip(self.members, parts):  # noqa: B905
             tensors[place] = part
