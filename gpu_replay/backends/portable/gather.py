@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
 from itertools import repeat
 from typing import Any
 
@@ -20,12 +21,22 @@ from .words import Noise
 
 _CHUNK = 1 << 20
 """The host decodes large fields in pieces of this many values, which then stay in the cache."""
+_TOGETHER = 1024
+"""In a batch of up to so many rows, two reads of a field are faster in one pass."""
 
 Rows = tuple[Array, Array | None, Array | None]
 """The slot of each row of a batch, the rows to keep (None is all), and those that failed.
 
 Rows not kept are zero, or NaN if they failed.
 """
+
+Views = list[Rows] | np.ndarray
+"""The rows of each view or, if each window is one block of memory, only its first slot."""
+
+
+def runs_of(array: np.ndarray, length: int) -> np.ndarray:
+    """A view whose item `i` is `array[i : i + length]`."""
+    return np.moveaxis(np.lib.stride_tricks.sliding_window_view(array, length, 0), -1, 1)
 
 
 def _writable(out: torch.Tensor) -> AbstractContextManager[object]:
@@ -69,16 +80,24 @@ class Gather:
             if small and _is_plain(fetch) and dtypes.carrier(dtype) == dtype:
                 self.copies.append((place, column.array, view))
             else:  # Noise is drawn tensor by tensor, as it is for `out`.
-                apart = place if column.field.noisy else None
+                many = math.prod(outputs[place].lead) > _TOGETHER
+                apart = place if many or column.field.noisy else None
                 alike[column, shapes[place], dtype, channels, apart].append(place)
         self.groups = [
             _Group(device, {i: fetches[i] for i in places}, shapes[places[0]], recyclers)
             for places in alike.values()
         ]
-        self._places = [None] * len(fetches)
+        self._outputs, self._places = outputs, [None] * len(fetches)
 
-    def fresh(self, values: list[Array], views: list[Rows], noise: Noise | None) -> None:
+    @cached_property
+    def _runs(self) -> list[np.ndarray]:
+        return [runs_of(column, self._outputs[place].lead[1]) for place, column, _ in self.copies]
+
+    def fresh(self, values: list[Array], views: Views, noise: Noise | None) -> None:
         """Append the fetches to the batch's other outputs."""
+        if isinstance(views, np.ndarray):
+            values += [runs[views] for runs in self._runs]
+            return
         values += self._places
         for place, column, view in self.copies:
             slots, keep, _ = views[view]
@@ -88,8 +107,12 @@ class Gather:
         for group in self.groups:
             group.fresh(values, views, noise)
 
-    def into(self, values: list[Array], views: list[Rows], noise: Noise | None) -> None:
+    def into(self, values: list[Array], views: Views, noise: Noise | None) -> None:
         """Overwrite the tensors at the end of the batch's outputs."""
+        if isinstance(views, np.ndarray):
+            for place, runs in enumerate(self._runs, -len(self._runs)):
+                deliver(runs[views], values[place])
+            return
         for place, column, view in self.copies:
             slots, keep, _ = views[view]
             values[place] = taken = column.take(slots, 0, values[place].numpy(), "wrap")
@@ -128,8 +151,8 @@ class _Group:
             return
         # All in one pass, since each leaves the interpreter with a cold cache.
         whole, parts = self.recycler.lease(self.parts)
-        slots = np.concatenate([views[view][0].ravel() for _, view in self.members])
-        self._fill(slots, noise, whole)
+        slots = [views[view][0].ravel() for _, view in self.members]
+        self._fill(np.concatenate(slots) if len(slots) > 1 else slots[0], noise, whole)
         for (place, view), part in zip(self.members, parts):  # noqa: B905
             tensors[place] = part
             if views[view][1] is not None:

@@ -31,8 +31,11 @@ class PortableSampler:
         self.draw = Drawer(storage, words, recipe, batch_size, faults)
         outputs = recipe.outputs(batch_size)[len(recipe.marks) + len(recipe.sums) :]
         self.gather = Gather(self.device, recipe.fetches, outputs, recyclers)
+        small = not (self.gather.groups or self.device.remote)
         self.expand = (
-            Transitions(storage, recipe) if recipe.n_step else Windows(storage, recipe, batch_size)
+            Transitions(storage, recipe)
+            if recipe.n_step
+            else Windows(storage, recipe, batch_size, small)
         )
 
     def __call__(

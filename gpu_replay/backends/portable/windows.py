@@ -9,40 +9,37 @@ from ...store.episodes import FIRST, LAST, TERMINAL
 from ...store.storage import Storage
 from .anchors import episode_end, episode_start
 from .draw import Drawn, ids_of
-from .gather import Rows
+from .gather import Rows, Views, runs_of
 
-_LONG = 16
-"""From so many rows on, it pays to check that no window runs over the end of its ring."""
+_RUN = 16
+"""From so many rows on, NumPy copies a window faster whole than row by row."""
 
 
 class Windows:
-    def __init__(self, storage: Storage, recipe: Recipe, batch_size: int) -> None:
+    def __init__(self, storage: Storage, recipe: Recipe, batch_size: int, small: bool) -> None:
+        """`small` says that NumPy will copy every field as it is."""
         self.storage, self.recipe, self.anchors = storage, recipe, recipe.anchors
         self.xp, self.shape = storage.device.xp, recipe.lead(batch_size)
         self.bits = storage.flag_operands(0, FIRST, LAST, TERMINAL)
-        self.steps, length = None, self.anchors.length
+        self.runs, length = None, self.anchors.length
         whole = all(view.whole for view in recipe.views) and not recipe.burn_in
-        if (
-            whole
-            and not (recipe.time_major or storage.device.remote)
-            and _LONG <= length <= storage.size
-        ):
-            self.steps = np.arange(length), np.arange(length) * storage.num_envs
+        if whole and small and not recipe.time_major and _RUN <= length <= storage.size:
+            self.runs = runs_of(storage.flags, length), np.arange(length) * storage.num_envs
 
-    def __call__(self, drawn: Drawn, gamma: float, words: Array) -> tuple[list[Array], list[Rows]]:
+    def __call__(self, drawn: Drawn, gamma: float, words: Array) -> tuple[list[Array], Views]:
         marks, views = self._rows(drawn)
         if drawn.weight is not None:
             weight = drawn.weight if self.recipe.time_major else drawn.weight[:, None]
             marks.append(self.xp.full(self.shape, 1, "float32") * weight)
         return marks, views
 
-    def _rows(self, drawn: Drawn) -> tuple[list[Array], list[Rows]]:
+    def _rows(self, drawn: Drawn) -> tuple[list[Array], Views]:
         xp, storage, recipe = self.xp, self.storage, self.recipe
         env, pos, ok, failed, _ = drawn
         end = episode_end(xp, storage, env, pos) if self.anchors.padded else None
         if end is not None and not xp.maybe(end - pos < self.anchors.length):
             end = None
-        if self.steps and end is None and ok is None:
+        if self.runs and end is None and ok is None:
             size = xp.number(storage.size)
             offset = pos % size
             if not xp.maybe(offset > xp.number(storage.size - self.anchors.length)):
@@ -76,12 +73,11 @@ class Windows:
         ]
         return self._marks(ids, flags, valid), views
 
-    def _runs(self, slots: Array, ids: Array) -> tuple[list[Array], list[Rows]]:
-        """Windows that are each one block of memory."""
-        assert self.steps is not None
-        slots, ids = slots[:, None] + self.steps[0], ids[:, None] + self.steps[1]
-        marks = self._marks(ids, self.storage.flags.take(slots), None)
-        return marks, [(slots, None, None)] * len(self.recipe.views)
+    def _runs(self, slots: Array, ids: Array) -> tuple[list[Array], Views]:
+        """Windows that are each one block of memory need no slot but their first."""
+        assert self.runs is not None
+        flags, id_steps = self.runs
+        return self._marks(ids[:, None] + id_steps, flags[slots], None), slots
 
     def _marks(self, ids: Array, flags: Array, kept: Array | None) -> list[Array]:
         zero, first, last, terminal = self.bits
