@@ -118,4 +118,4 @@ class Windows:
         elif xp.maybe(~there):
             keep = there if keep is None else there & keep
         keep, failed = (x if x is None else xp.broadcast_to(x, moved.shape) for x in (keep, failed))
-        return (moved, keep, failed)
+        return moved, keep, failed
