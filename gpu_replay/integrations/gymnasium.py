@@ -296,9 +296,9 @@ def _check_final(key: Key, value: Array, shape: Shape) -> None:
 
 def _overlap(a: Any, b: Any) -> bool:
     """Whether two observations have an array or a dict in common, at any depth."""
-    if isinstance(a, Mapping):
-        return a is b or any(_overlap(a[name], b[name]) for name in a)
-    if isinstance(a, tuple):
+    if isinstance(a, Mapping) and isinstance(b, Mapping):
+        return a is b or any(_overlap(a[name], b[name]) for name in a if name in b)
+    if isinstance(a, tuple) and isinstance(b, tuple):
         return any(map(_overlap, a, b))
     if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
         return np.shares_memory(a, b)

@@ -435,6 +435,28 @@ def test_a_final_observation_that_the_reset_overwrote_is_an_error(kind):
         run(envs, 2, lambda obs: np.zeros((3, 1), np.float32))
 
 
+def test_a_wrapper_may_give_the_final_observation_another_structure():
+    class Named(gym.vector.VectorWrapper):
+        def __init__(self, env):
+            super().__init__(env)
+            self.single_observation_space = spaces.Dict(x=NUMBER)
+
+        def reset(self, **options):
+            obs, info = self.env.reset(**options)
+            return {"x": obs}, info
+
+        def step(self, actions):
+            obs, *rest, info = self.env.step(actions)
+            finals = [x if x is None else {"x": x} for x in info.get("final_obs", [])]
+            return {"x": obs}, *rest, {"final_obs": finals}
+
+    buffer = ReplayBuffer(60, num_envs=3, device="cpu", seed=0)
+    run(Record(Named(vector(SAME)), buffer), 5, lambda obs: np.zeros(3, int))
+    batch = buffer.sample_transitions(64)
+    assert batch["next", "terminated"].any()
+    assert torch.equal(batch["next", "obs", "x"], batch["obs", "x"] + 1)
+
+
 def test_a_step_after_the_end_needs_a_reset(target):
     buffer = target.buffer(60, num_envs=3)
     envs = Record(Tensors(NEXT, target.device), buffer, autoreset_mode="Disabled")
