@@ -9,7 +9,7 @@ import torch
 
 from .errors import Key, quote, real
 from .reads import Read
-from .runtime.arrays import Array, against
+from .runtime.arrays import Array, against, as_tensor
 from .store.schema import Field, Role, as_key
 
 RELABELLED, GOAL = ("hindsight", "relabelled"), ("hindsight", "goal")
@@ -98,7 +98,7 @@ class Hindsight:
         `batch` has the batch's tensors by their keys, or NumPy arrays that stand for them.
         """
         chosen, new, reward = batch[RELABELLED], batch[GOAL], batch["next", "reward"]
-        given = _tensor(batch[("next", *self.achieved)]), _tensor(new)
+        given = as_tensor(batch[("next", *self.achieved)]), as_tensor(new)
         _overlay(chosen, _judged("reward", self.reward, given, reward), reward)
         for key in (self.goal, ("next", *self.goal)):
             if key in batch:
@@ -110,18 +110,14 @@ class Hindsight:
             _overlay(chosen, reached, terminated)
             truncated &= ~terminated
             bootstrap = batch["bootstrap",]
-            _overlay(chosen, _tensor(~terminated).to(torch.float32) * gamma, bootstrap)
-
-
-def _tensor(x: Array) -> torch.Tensor:
-    return torch.from_numpy(x) if type(x) is np.ndarray else x
+            _overlay(chosen, as_tensor(~terminated).to(torch.float32) * gamma, bootstrap)
 
 
 def _judged(name: str, judge: Judge, given: tuple[torch.Tensor, ...], like: Array) -> Array:
     """The judge's result, in the dtype of `like`."""
     result = judge(*given)
     if not (type(result) is type(like) is np.ndarray and result.dtype is like.dtype):
-        like = _tensor(like)
+        like = as_tensor(like)
         result = torch.as_tensor(result, dtype=like.dtype, device=like.device)
         result = result.detach() if result.requires_grad else result
     if result.shape != like.shape:
@@ -139,4 +135,4 @@ def _overlay(chosen: Array, values: Array, target: Array) -> None:
         mask = chosen if target.ndim == 1 else chosen.repeat(target.size // len(chosen))
         np.putmask(target, mask, values)
     else:
-        torch.where(against(_tensor(chosen), target), _tensor(values), target, out=target)
+        torch.where(against(as_tensor(chosen), target), as_tensor(values), target, out=target)

@@ -26,6 +26,11 @@ def modulo(x: Array, n: Array) -> Array:
     return x - x // n * n if type(x) is np.ndarray and x.size >= 1024 else x % n
 
 
+def as_tensor(x: Array) -> torch.Tensor:
+    """`torch.as_tensor` for a tensor or a NumPy array, without the cost of its options."""
+    return torch.from_numpy(x) if type(x) is np.ndarray else x
+
+
 def against(mask: Array, values: Array) -> Array:
     """`mask`, shaped to select whole rows of `values`."""
     if type(mask) is bool or mask.ndim == values.ndim:

@@ -4,13 +4,12 @@ from collections.abc import Sequence
 from itertools import takewhile
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch.autograd.graph import increment_version
 
 from ..errors import Key, quote
-from ..runtime.arrays import Array
+from ..runtime.arrays import Array, as_tensor
 from ..runtime.dtypes import label
 from .recipes import Arguments, Output
 
@@ -68,7 +67,7 @@ class Batch:
 
     def _wrap(self, values: Sequence[Array]) -> TensorDict:
         """The constructor would check again what the specs guarantee, at many times the cost."""
-        entries: list[Any] = [torch.from_numpy(x) if type(x) is np.ndarray else x for x in values]
+        entries: list[Any] = list(map(as_tensor, values))
         for blank, names, numbers in self._levels:
             level = object.__new__(TensorDict)
             level.__dict__ = blank.copy()

@@ -1,6 +1,5 @@
 """Appending rows, and undoing an append that was cut short."""
 
-from operator import itemgetter
 from typing import Any
 
 import torch
@@ -14,8 +13,6 @@ from .anchors import pushes_through
 from .continuity import continuity, frame
 from .ingest import ingest, refuse
 from .record import Instant, Timeline, record
-
-_FIRST = itemgetter(0)
 
 
 class Appender:
@@ -43,7 +40,7 @@ class Appender:
         flag: Any = _same
         if storage.single and steps is None:
             xp, env, flag = Scalars, 0, bool
-            values = list(map(_FIRST, values)) if has_envs else values
+            values = [value[0] for value in values] if has_envs else values
         elif not has_envs:
             values = [value[None] for value in values]
 

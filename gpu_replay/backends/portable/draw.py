@@ -41,7 +41,6 @@ class Drawer:
         self.device, self.anchors, self.count = storage.device, recipe.anchors, count
         self.xp: Namespace = storage.device.xp
         self.used, self.needed = words_used(recipe, count), recipe.needed(count)
-        self.single = storage.single
         self.shuffler = Shuffler(storage, self.anchors) if self.anchors.by == EPOCHS else None
 
     def __call__(self, indexes: Indexes, arguments: Arguments, words: Array) -> Drawn:
@@ -98,7 +97,7 @@ class Drawer:
         """Pick an env and a rank among its starts, which are in time order."""
         xp, storage, anchors, count = self.xp, self.storage, self.anchors, self.count
         recent = anchors.by == RECENT
-        if self.single:
+        if storage.single:
             lower, upper, lowest, number, fits = offer(Scalars, storage, anchors, queue, 0)
             total = number
         else:
@@ -120,19 +119,19 @@ class Drawer:
             rank = modulo(words[:count], total)
         else:
             rank = shuffled(xp, xp.arange(count) % total, total, words[:ROUNDS, None])
-        env = 0 if self.single else xp.search(ends, rank)
+        env = 0 if storage.single else xp.search(ends, rank)
         if recent:
-            if not self.single:
+            if not storage.single:
                 lowest, number = lowest[env], number[env]
             part = xp.cast(words[count : 2 * count], "float64") * UNIT * self._decayed(number)
             age = xp.cast(xp.log1p(part) / -self.recipe.number, "int64")
             pos = lowest + xp.maximum(number - 1 - age, 0)
         else:
-            pos = rank + (lowest if self.single else (lowest + number - ends)[env])
+            pos = rank + (lowest if storage.single else (lowest + number - ends)[env])
         if queue is not None:
             entry, pos = pos, queue.entries[storage.slot(env, pos)]
         if anchors.per_episode:
-            if not self.single:
+            if not storage.single:
                 lower, upper, lowest, fits = lower[env], upper[env], lowest[env], fits[env]
             pos = xp.where((entry == lowest) & fits, lower, pos)
             rows = xp.minimum(episode_end(xp, storage, env, pos), upper) - pos
@@ -146,5 +145,5 @@ class Drawer:
 
     def _decayed(self, number: Array) -> Array:
         """The weight of the window that has `number` newer ones, minus 1."""
-        number = number if self.single else self.xp.cast(number, "float64")
+        number = number if self.storage.single else self.xp.cast(number, "float64")
         return self.xp.expm1(number * -self.recipe.number)

@@ -13,7 +13,7 @@ import torch
 
 from ...errors import Key
 from ...runtime import dtypes
-from ...runtime.arrays import THREADED, Array, against
+from ...runtime.arrays import THREADED, Array, against, as_tensor
 from ...runtime.device import Device
 from ...runtime.memory import Parts, Recycler
 from ...sampling.recipes import Fetch, Output
@@ -87,39 +87,27 @@ class Gather:
             _Group(device, {i: fetches[i] for i in places}, shapes[places[0]], recyclers)
             for places in alike.values()
         ]
-        self._outputs, self._places = outputs, [None] * len(fetches)
+        self._outputs = outputs
 
     @cached_property
     def _runs(self) -> list[np.ndarray]:
         return [runs_of(column, self._outputs[place].lead[1]) for place, column, _ in self.copies]
 
-    def fresh(self, values: list[Array], views: Views, noise: Noise | None) -> None:
-        """Append the fetches to the batch's other outputs."""
-        if isinstance(views, np.ndarray):
-            values += [runs[views] for runs in self._runs]
-            return
-        values += self._places
-        for place, column, view in self.copies:
-            slots, keep, _ = views[view]
-            values[place] = taken = column.take(slots, 0, None, "wrap")
-            if keep is not None:
-                taken[~keep] = 0
-        for group in self.groups:
-            group.fresh(values, views, noise)
-
-    def into(self, values: list[Array], views: Views, noise: Noise | None) -> None:
-        """Overwrite the tensors at the end of the batch's outputs."""
+    def __call__(self, values: list[Array], views: Views, noise: Noise | None) -> None:
+        """The fetches' places end `values`. They all hold tensors to overwrite, or all None."""
         if isinstance(views, np.ndarray):
             for place, runs in enumerate(self._runs, -len(self._runs)):
-                deliver(runs[views], values[place])
+                out = values[place]
+                values[place] = runs[views] if out is None else deliver(runs[views], out)
             return
         for place, column, view in self.copies:
-            slots, keep, _ = views[view]
-            values[place] = taken = column.take(slots, 0, values[place].numpy(), "wrap")
+            (slots, keep, _), out = views[view], values[place]
+            taken = column.take(slots, 0, None if out is None else out.numpy(), "wrap")
             if keep is not None:
                 taken[~keep] = 0
+            values[place] = taken
         for group in self.groups:
-            group.into(values, views, noise)
+            group(values, views, noise)
 
 
 class _Group:
@@ -135,7 +123,6 @@ class _Group:
         key, column, _, self.dtype, self.channels = fetch = next(iter(fetches.values()))
         self.device, self.field, self.plain = device, column.field, _is_plain(fetch)
         self.stored, self.recycler = dtypes.carried(column.tensor), recyclers[key]
-        self.carried = self.stored.dtype != self.field.stored
         self.members = [(place, fetch.view) for place, fetch in fetches.items()]
         depth = len(shape) - len(self.field.frame)
         count, row = math.prod(shape[:depth]), shape[depth:]
@@ -143,36 +130,31 @@ class _Group:
         self.parts = Parts(len(fetches), shape, self.dtype, (len(fetches) * count, *row))
         self.step = max(_CHUNK // max(self.field.width, 1), 1)
 
-    def fresh(self, tensors: list[Any], views: list[Rows], noise: Noise | None) -> None:
-        if self.device.remote:
-            for place, _ in self.members:
-                tensors[place] = self.recycler.empty(self.parts.shape, self.dtype)
-            self.into(tensors, views, noise)
+    def __call__(self, values: list[Array], views: list[Rows], noise: Noise | None) -> None:
+        if values[self.members[0][0]] is None and not self.device.remote:
+            self._together(values, views, noise)
             return
-        # All in one pass, since each leaves the interpreter with a cold cache.
+        for place, view in self.members:
+            if values[place] is None:
+                values[place] = self.recycler.empty(self.parts.shape, self.dtype)
+            with _writable(out := values[place]):
+                self._fill(views[view][0].ravel(), noise, out.view(self.flat))
+                self._pad(views[view], out)
+
+    def _together(self, values: list[Array], views: list[Rows], noise: Noise | None) -> None:
+        """New tensors in one pass, since each pass leaves the interpreter with a cold cache."""
         whole, parts = self.recycler.lease(self.parts)
         slots = [views[view][0].ravel() for _, view in self.members]
         self._fill(np.concatenate(slots) if len(slots) > 1 else slots[0], noise, whole)
         for (place, view), part in zip(self.members, parts):  # noqa: B905
-            tensors[place] = part
-            if views[view][1] is not None:
-                self._pad(views[view], part)
-
-    def into(self, tensors: list[torch.Tensor], views: list[Rows], noise: Noise | None) -> None:
-        for place, view in self.members:
-            out, slots = tensors[place], views[view][0].ravel()
-            with _writable(out):
-                self._fill(slots, noise, out.view(self.flat))
-                if views[view][1] is not None:
-                    self._pad(views[view], out)
+            values[place] = part
+            self._pad(views[view], part)
 
     def _fill(self, slots: Array, noise: Noise | None, out: torch.Tensor) -> None:
         remote, step, noise = self.device.remote, self.step, noise if self.field.noisy else None
-        index = slots if remote else torch.from_numpy(slots)
+        index = as_tensor(slots)
         if self.plain:
-            torch.index_select(
-                self.stored, 0, index, out=dtypes.carried(out) if self.carried else out
-            )
+            torch.index_select(self.stored, 0, index, out=dtypes.carried(out))
         elif remote or len(slots) <= (step if noise else 2 * step):
             self._decode(index, next(noise.chunks(out.numel(), 1)) if noise else None, out)
         else:
@@ -183,7 +165,8 @@ class _Group:
 
     def _pad(self, rows: Rows, out: torch.Tensor) -> None:
         _, keep, failed = rows
-        assert keep is not None
+        if keep is None:
+            return
         if self.device.remote:
             dtypes.carried(out).masked_fill_(against(~keep, out), 0)
         else:
@@ -198,7 +181,7 @@ class _Group:
         if self.dtype == field.stored:
             dtypes.carried(out).copy_(bits)
             return
-        bits = bits.view(field.stored) if self.carried else bits
+        bits = bits if bits.dtype is field.stored else bits.view(field.stored)
         wide = out if self.dtype == torch.float32 else torch.empty_like(out, dtype=torch.float32)
         if field.codec:
             field.codec.unpack(bits, noise, wide)

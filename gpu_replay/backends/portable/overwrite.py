@@ -1,6 +1,5 @@
 """Overwriting the fields and priorities of live rows."""
 
-import numpy as np
 import torch
 
 from ...runtime.arrays import THREADED, Array
@@ -14,7 +13,6 @@ from .ingest import ingest, refuse
 class Overwriter:
     def __init__(self, storage: Storage) -> None:
         self.storage, self.device = storage, storage.device
-        self._scale = SCALE if self.device.remote else np.array(SCALE)
 
     def update(self, form: Form, values: list[Array], ids: Array, fault: Fault) -> None:
         problems: list[Array] = []
@@ -44,7 +42,7 @@ class Overwriter:
         mass = given ** state[ALPHA, ...]
         if self.device.remote or priorities.alpha == 0:
             mass *= given > 0
-        mass *= self._scale
+        mass *= SCALE
         masses[slots] = mass
         xp.clear(masses[storage.spare :])
         mass = masses[slots]  # Without those that were dropped.

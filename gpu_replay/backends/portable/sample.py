@@ -45,8 +45,8 @@ class PortableSampler:
         marks, views = self.expand(self.draw(indexes, arguments, words), arguments.gamma, words)
         noise = Noise(words[-1:]) if self.recipe.noisy else None
         if out is None:
-            self.gather.fresh(marks, views, noise)
-            return marks
-        values: list[Array] = [*map(deliver, marks, out), *out[len(marks) :]]
-        self.gather.into(values, views, noise)
+            values = marks + [None] * len(self.recipe.fetches)
+        else:
+            values = [*map(deliver, marks, out), *out[len(marks) :]]
+        self.gather(values, views, noise)
         return values

@@ -1,7 +1,7 @@
 """The marks of a batch of transitions, and the slots of its views."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 
 import numpy as np
@@ -22,10 +22,8 @@ _AT_ONCE = 8
 class Transitions:
     def __init__(self, storage: Storage, recipe: Recipe) -> None:
         self._storage, self._recipe, self._xp = storage, recipe, storage.device.xp
-        goals, self._moved = (
-            recipe.goals,
-            {i: view for i, view in enumerate(recipe.views) if not view.whole},
-        )
+        goals = recipe.goals
+        self._moved = {i: view for i, view in enumerate(recipe.views) if not view.whole}
         self._back = any(view.earliest < 0 for view in recipe.views)
         self._forth = any(view.shift > 0 for view in recipe.views)
         self._needs_first = self._back or bool(goals and goals.strategy == "episode")
@@ -136,21 +134,26 @@ class Transitions:
         discount = powers[fewest - 1]
         if fewest < most:
             discount = xp.full(steps.shape, discount, "float32")
-        for step in range(most):
-            if not (line := step % _AT_ONCE):
-                ahead = xp.steps(step + 1, min(step + _AT_ONCE, most) + 1)
-                slots = storage.slot(env, pos + ahead)
-                rewards = [xp.rows(reward, slots) for reward in self._rewards]
-            if not step:
-                sums = [reward[0] for reward in rewards]
-                continue
+        ahead = self._rewards_ahead(env, pos, most)
+        sums = next(ahead)
+        for step, rewards in enumerate(ahead, 1):
             going = None if step < fewest else steps > step
             for i, reward in enumerate(rewards):
-                more = sums[i] + reward[line] * powers[step - 1]
+                more = sums[i] + reward * powers[step - 1]
                 sums[i] = more if going is None else xp.where(against(going, more), more, sums[i])
             if going is not None:
                 discount = xp.where(going, powers[step], discount)
         return discount, sums
+
+    def _rewards_ahead(self, env: Array, pos: Array, count: int) -> Iterator[list[Array]]:
+        """The rewards of each of the `count` rows after `pos`."""
+        xp = self._xp
+        for done in range(0, count, _AT_ONCE):
+            ahead = xp.steps(done + 1, min(done + _AT_ONCE, count) + 1)
+            slots = self._storage.slot(env, pos + ahead)
+            blocks = [xp.rows(reward, slots) for reward in self._rewards]
+            for line in range(len(slots)):
+                yield [block[line] for block in blocks]
 
 
 @lru_cache(16)
