@@ -106,21 +106,25 @@ def _write(
         return shard
     chunks, todo = _plan(folder, storage, older)
 
-    def write(number: int, job: _Job, rows: torch.Tensor) -> dict[str, Any]:
-        bounds = torch.from_numpy(np.stack([job.piece.begin, job.piece.end]))
-        name = f"chunk-{token}-{job.column}-{number}.safetensors"
-        entry = folder.write_chunk(name, {"rows": rows, "spans": bounds})
+    def write(number: int, job: _Job, data: bytes) -> dict[str, Any]:
+        entry = folder.write_chunk(f"chunk-{token}-{job.column}-{number}.safetensors", data)
         return {"column": job.column, "cell": job.cell, "env": job.piece.env, **entry}
 
-    jobs = (
-        (i, job, spans.take(storage, job.tensor, job.piece).cpu()) for i, job in enumerate(todo)
-    )
+    # The bytes are made in this thread: the allocator would keep each worker's freed copies apart.
+    jobs = ((i, job, _encoded(storage, job)) for i, job in enumerate(todo))
     sizes = [job.piece.rows * job.tensor[0].nbytes for job in todo]
     with progress("Saving", sum(sizes), "B") as bar:
         for entry, size in zip(_in_threads(write, jobs), sizes, strict=True):
             chunks.append(entry)
             bar.update(size)
     return shard | {"totals": survey.totals(storage)._asdict(), "chunks": chunks}
+
+
+def _encoded(storage: Storage, job: _Job) -> bytes:
+    from safetensors.numpy import save
+
+    rows = spans.take(storage, job.tensor, job.piece).cpu().numpy()
+    return save({"rows": rows, "spans": np.stack([job.piece.begin, job.piece.end])})
 
 
 def _plan(

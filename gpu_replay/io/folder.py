@@ -141,11 +141,8 @@ class Folder:
                 (self.path / name).unlink(missing_ok=True)
         return shards
 
-    def write_chunk(self, name: str, tensors: Mapping[str, torch.Tensor]) -> dict[str, Any]:
+    def write_chunk(self, name: str, data: bytes) -> dict[str, Any]:
         """Returns its entry in the manifest."""
-        from safetensors.numpy import save
-
-        data = save({key: tensor.numpy() for key, tensor in tensors.items()})
         _write(self.path / name, data)
         return {"file": name, "bytes": len(data), "checksum": _checksum(data)}
 
