@@ -4,8 +4,15 @@ With TRITON_INTERPRET=1, only the tests that take a `target` run, on the interpr
 """
 
 import pytest
+import torch
 
 from .targets import INTERPRETED, TARGETS
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    """A buffer without a seed takes one from torch, so a failure repeats in any order of tests."""
+    torch.manual_seed(0)
 
 
 @pytest.fixture(params=TARGETS, ids=lambda target: target.name)

@@ -7,6 +7,5 @@ import torch
 @pytest.fixture
 def device(target):
     """Drop-ins that are made during the test run on the target."""
-    torch.manual_seed(0)
     with target.everywhere():
         yield torch.device(target.device)
