@@ -5,6 +5,7 @@ Code written against one of these namespaces, by convention `xp`, runs unchanged
 """
 
 import operator
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache, lru_cache
 from typing import Any
 
@@ -29,6 +30,11 @@ def modulo(x: Array, n: Array) -> Array:
 def as_tensor(x: Array) -> torch.Tensor:
     """`torch.as_tensor` for a tensor or a NumPy array, without the cost of its options."""
     return torch.from_numpy(x) if type(x) is np.ndarray else x
+
+
+def writable(out: torch.Tensor | None) -> AbstractContextManager[object]:
+    """A tensor that was made in inference mode can be overwritten only there."""
+    return torch.inference_mode() if out is not None and out.is_inference() else nullcontext()
 
 
 def against(mask: Array, values: Array) -> Array:

@@ -9,7 +9,7 @@ from tensordict import TensorDict, TensorDictBase
 from torch.autograd.graph import increment_version
 
 from ..errors import Key, quote
-from ..runtime.arrays import Array, as_tensor
+from ..runtime.arrays import Array, as_tensor, writable
 from ..runtime.dtypes import label
 from .recipes import Arguments, Output
 
@@ -58,10 +58,7 @@ class Batch:
         """The batch that holds these outputs, relabelled. No lock may be held: user code runs."""
         if (hindsight := arguments.hindsight) is not None:
             entries = dict(zip(self._keys, values))  # noqa: B905
-            if out is not None and out["id"].is_inference():
-                with torch.inference_mode():
-                    hindsight.relabel(entries, arguments.gamma)
-            else:
+            with writable(None if out is None else out["id"]):
                 hindsight.relabel(entries, arguments.gamma)
         return self._wrap(values) if out is None else out
 

@@ -3,7 +3,6 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from itertools import repeat
 from typing import Any
@@ -13,7 +12,7 @@ import torch
 
 from ...errors import Key
 from ...runtime import dtypes
-from ...runtime.arrays import THREADED, Array, against, as_tensor
+from ...runtime.arrays import THREADED, Array, against, as_tensor, writable
 from ...runtime.device import Device
 from ...runtime.memory import Parts, Recycler
 from ...sampling.recipes import Fetch, Output
@@ -39,17 +38,13 @@ def runs_of(array: np.ndarray, length: int) -> np.ndarray:
     return np.moveaxis(np.lib.stride_tricks.sliding_window_view(array, length, 0), -1, 1)
 
 
-def _writable(out: torch.Tensor) -> AbstractContextManager[object]:
-    return torch.inference_mode() if out.is_inference() else nullcontext()
-
-
 def deliver(result: Array, out: torch.Tensor) -> Array:
     """Copy `result` into `out`, and return that in the library of `result`."""
     if isinstance(result, np.ndarray):
         array = out.numpy()
         array[...] = result
         return array
-    with _writable(out):
+    with writable(out):
         return out.copy_(result)
 
 
@@ -137,7 +132,7 @@ class _Group:
         for place, view in self.members:
             if values[place] is None:
                 values[place] = self.recycler.empty(self.parts.shape, self.dtype)
-            with _writable(out := values[place]):
+            with writable(out := values[place]):
                 self._fill(views[view][0].ravel(), noise, out.view(self.flat))
                 self._pad(views[view], out)
 

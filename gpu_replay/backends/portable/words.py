@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from ...runtime.arrays import Array, Namespace
+from ...runtime.arrays import Array, Namespace, as_tensor
 from ...runtime.device import Device
 from ..rng import GOLDEN, POSITIVE, hashed, mix
 
@@ -62,7 +62,7 @@ class Noise:
     """Uniform int16 values for a batch, all seeded by one word of the stream."""
 
     def __init__(self, seed: Array) -> None:
-        self._start = seed if isinstance(seed, torch.Tensor) else torch.from_numpy(seed)
+        self._start = as_tensor(seed)
 
     def chunks(self, size: int, count: int) -> Iterator[torch.Tensor]:
         """`count` times one float32 vector of `size` new values. Any three are independent.
