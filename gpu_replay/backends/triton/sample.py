@@ -86,9 +86,9 @@ class TritonSampler:
         loads = tuple(Load.of(planes[fetch.view], fetch) for fetch in recipe.fetches)
         columns = tuple(fetch.column.tensor for fetch in recipe.fetches)
         programs = sum(load.tile.programs(load.plane.rows(*size)) for load in loads)
-        # Its bandwidth depends on occupancy, so here ptxas should be thrifty with registers.
+        # Its bandwidth depends on occupancy: 64 registers leave room for 32 warps.
         self._gather = Launch(
-            device, gather, programs, columns, state, *size, views, loads, maxnreg=None
+            device, gather, programs, columns, state, *size, views, loads, maxnreg=64
         )
 
     def __call__(
