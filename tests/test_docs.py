@@ -20,6 +20,8 @@ BLOCKS = {
 @pytest.mark.parametrize("name", BLOCKS)
 def test_a_block_runs_and_checks_its_own_result(name):
     assert "assert " in BLOCKS[name]
+    for library in re.findall(r"^(?:import|from) (gymnasium|torchrl)", BLOCKS[name], re.M):
+        pytest.importorskip(library)
     exec(BLOCKS[name], {})
 
 

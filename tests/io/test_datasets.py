@@ -15,14 +15,9 @@ import tracemalloc
 from pathlib import Path
 from unittest import mock
 
-import gymnasium
-import h5py
-import minari
 import numpy as np
 import pytest
 import torch
-from gymnasium import spaces
-from minari.data_collector import EpisodeBuffer
 from tensordict import TensorDict
 
 from gpu_replay import FrameStack, OneHot, Quantize, ReplayBuffer
@@ -91,9 +86,18 @@ def late(values, filler=0):
     return np.concatenate([np.full_like(values[:1], filler), values])
 
 
+def minari_and_gymnasium():
+    pytest.importorskip("h5py")  # For Minari's default format.
+    return pytest.importorskip("minari"), pytest.importorskip("gymnasium")
+
+
 def write_minari(episodes=EPISODES, change=dict, **options):
-    box = {"observation_space": spaces.Box(0, 999, (2,)), "action_space": spaces.Box(0, 999, (1,))}
-    buffers = [EpisodeBuffer(**change(episode)) for episode in played(episodes)]
+    minari, gym = minari_and_gymnasium()
+    box = {
+        "observation_space": gym.spaces.Box(0, 999, (2,)),
+        "action_space": gym.spaces.Box(0, 999, (1,)),
+    }
+    buffers = [minari.data_collector.EpisodeBuffer(**change(e)) for e in played(episodes)]
     return minari.create_dataset_from_buffers("toy/data-v0", buffers, **box | options)
 
 
@@ -113,7 +117,7 @@ def d4rl_arrays(episodes=EPISODES):
 
 
 def write_d4rl(folder, episodes=EPISODES, **changes):
-    with h5py.File(folder / "toy.hdf5", "w") as file:
+    with pytest.importorskip("h5py").File(folder / "toy.hdf5", "w") as file:
         for key, value in (d4rl_arrays(episodes) | changes).items():
             if value is not None:
                 file[key] = value
@@ -309,6 +313,8 @@ def test_short_episodes_share_a_write(load):
 
 @pytest.mark.parametrize("loader", [load_minari, load_d4rl, load_npz, load_tdmpc2])
 def test_a_missing_dataset_is_named(loader, tmp_path):
+    if library := {load_minari: "minari", load_d4rl: "h5py"}.get(loader):
+        pytest.importorskip(library)
     with pytest.raises(FileNotFoundError, match="absent"):
         loader(tmp_path / "absent")
 
@@ -355,7 +361,8 @@ def test_minari_by_id_folder_and_subset(data_format, tmp_path):
 
 def test_minari_collects_an_env_and_leaves_an_episode_unfinished():
     pytest.importorskip("jax")
-    env = minari.DataCollector(gymnasium.make("CartPole-v1"))
+    minari, gym = minari_and_gymnasium()
+    env = minari.DataCollector(gym.make("CartPole-v1"))
     seen, obs = [], env.reset(seed=0)[0]
     for _ in range(25):
         then, reward, terminated, *_ = env.step(1)
@@ -370,6 +377,8 @@ def test_minari_collects_an_env_and_leaves_an_episode_unfinished():
 
 @pytest.mark.parametrize("data_format", ["hdf5", "arrow"])
 def test_minari_nested_text_and_image_spaces(data_format):
+    spaces = pytest.importorskip("gymnasium.spaces")
+
     def change(episode):
         seen = episode["observations"]
         image = np.random.default_rng(0).integers(256, size=(len(seen), 32, 32, 3), dtype=np.uint8)
@@ -412,7 +421,8 @@ def edit_metadata(dataset, **changes):
 def test_minari_runs_no_entry_point(tmp_path, monkeypatch):
     (tmp_path / "hostile_env.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w').close()")
     monkeypatch.syspath_prepend(tmp_path)
-    dataset, spec = write_minari(), gymnasium.envs.registration.EnvSpec("E-v0", "hostile_env:E")
+    _, gym = minari_and_gymnasium()
+    dataset, spec = write_minari(), gym.envs.registration.EnvSpec("E-v0", "hostile_env:E")
     edit_metadata(dataset, env_spec=spec.to_json())
     assert transitions(load_minari("toy/data-v0")) == wanted()
     edit_metadata(dataset, action_space=None)
