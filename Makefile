@@ -1,33 +1,39 @@
 PYTHON ?= python3
-BIN := .venv/bin
+VENV := .venv
+BIN := $(VENV)/bin
+TESTS := test
 
-.PHONY: demo test test-compiled test-interpreted lint bench
+.PHONY: demo test test-compiled test-interpreted test-latest lint bench
 
-demo: .venv/demo
+demo: $(VENV)/demo
 	$(BIN)/python examples/world_model.py
 
 # Triton either compiles or interprets for the life of a process, so the tests need two.
-test: .venv/test
+test: $(VENV)/$(TESTS)
 	$(MAKE) --jobs=2 --keep-going --no-print-directory test-compiled test-interpreted
 
-test-compiled: .venv/test
+test-compiled: $(VENV)/$(TESTS)
 	$(BIN)/python -m pytest -q
 
-test-interpreted: .venv/test
+test-interpreted: $(VENV)/$(TESTS)
 	TRITON_INTERPRET=1 $(BIN)/python -m pytest -q -p no:cacheprovider
 
-lint: .venv/lint
+# Without h5py and TorchRL, which hold Python and tensordict back.
+test-latest:
+	$(MAKE) --no-print-directory PYTHON=python3.15 VENV=.venv-latest TESTS=test-core test-compiled
+
+lint: $(VENV)/lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: .venv/bench
+bench: $(VENV)/bench
 	$(BIN)/python -m benchmarks.report
 
 $(BIN)/python:
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv $(VENV)
 
 # Each of these files says that the extra of its name is installed.
-.venv/demo .venv/test .venv/lint .venv/bench: pyproject.toml | $(BIN)/python
+$(addprefix $(VENV)/,demo test test-core lint bench): pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[$(@F)]"
 	touch $@

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from tensordict import TensorDict
+from torch.autograd.graph import increment_version
 
 from .backends.portable.tree import importance
 from .buffer import ReplayBuffer, Steps
@@ -15,7 +16,7 @@ from .errors import Key, integer, quote
 from .runtime.arrays import Torch
 from .runtime.device import untraced
 from .runtime.memory import Recycler
-from .sampling.batches import Batch, overwritten
+from .sampling.batches import Batch
 from .sampling.reader import MAX_PLANS
 from .sampling.recipes import WEIGHT, Arguments, Request
 from .source import Source
@@ -91,7 +92,7 @@ class Mixture(Source):
             tensors = [self._recyclers[key].empty(*spec) for key, spec in specs]
         else:
             tensors = batch.unwrap(out)
-            overwritten(tensors)
+            increment_version(tensors)
         with torch.inference_mode(tensors[0].is_inference()):
             for i, start, count, order in parts:
                 share = [tensors[n].narrow(axis, start, count) for n in order]

@@ -19,10 +19,7 @@ from gpu_replay.sampling import compiling
 
 from .helpers import assert_same_bits, numbered
 
-pytestmark = [
-    pytest.mark.large,
-    pytest.mark.skipif(torch.__version__ < (2, 6), reason="needs torch 2.6"),
-]
+pytestmark = pytest.mark.large
 
 
 @pytest.fixture(autouse=True)

@@ -11,7 +11,7 @@ from gpu_replay import ReplayBuffer
 from .hot_path import calls, make_buffer
 from .standin import compile_only
 
-pytest.importorskip("triton", "3.6")
+pytest.importorskip("triton")
 
 ARCHITECTURES = pytest.mark.parametrize("arch", [80, 90, 100])
 

@@ -33,7 +33,7 @@ def test_a_million_atari_transitions_fit_in_7_2_gb(backend):
     from .standin import compile_only
 
     if backend == "triton":
-        pytest.importorskip("triton", "3.6")
+        pytest.importorskip("triton")
     stack = np.zeros((4, 84, 84), np.uint8)
     step = transition(stack, 3, stack)
     rows = 1_001_000  # Each episode of 1,000 steps keeps its final observation too.

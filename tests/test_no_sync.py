@@ -12,7 +12,7 @@ from .standin import HostSync, compile_only, watched
 
 @pytest.fixture
 def driver():
-    pytest.importorskip("triton", "3.6")
+    pytest.importorskip("triton")
     with compile_only() as driver:
         yield driver
 

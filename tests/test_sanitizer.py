@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-triton = pytest.importorskip("triton", "3.6")
+triton = pytest.importorskip("triton")
 tl = triton.language
 
 pytestmark = pytest.mark.interpreter

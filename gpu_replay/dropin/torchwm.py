@@ -22,7 +22,7 @@ class Episode:
         self.u: Any = []
         self.r: Any = []
         self.t: Any = []
-        self.postprocess_fn = np.asarray if postprocess_fn is None else postprocess_fn
+        self.postprocess_fn: Any = np.asarray if postprocess_fn is None else postprocess_fn
 
     @property
     def size(self) -> int:

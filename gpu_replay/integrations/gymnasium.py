@@ -259,11 +259,7 @@ class RecordVectorEnv(_Recorder, gym.vector.VectorWrapper):
 
 def _mode_of(env: Any) -> Any:
     if isinstance(env, gym.vector.VectorEnv):
-        mode, inner = env.metadata.get("autoreset_mode"), env.unwrapped
-        if mode is not None and env.metadata is inner.metadata:
-            # In Gymnasium 1.1, all vector envs over one class of env share their metadata.
-            return getattr(inner, "autoreset_mode", mode)
-        return mode
+        return env.metadata.get("autoreset_mode")
     while isinstance(env, gym.Wrapper):
         if isinstance(env, gym.wrappers.Autoreset):
             return Mode.NEXT_STEP

@@ -6,14 +6,11 @@ from typing import Any, NamedTuple
 
 import torch
 from tensordict import TensorDict, TensorDictBase
-from torch.autograd.graph import increment_version
 
 from ..errors import Key, quote
 from ..runtime.arrays import Array, as_tensor, writable
 from ..runtime.dtypes import label
 from .recipes import Arguments, Output
-
-_TAKES_LISTS = torch.__version__ >= "2.6"
 
 
 class Tree(NamedTuple):
@@ -108,16 +105,6 @@ class Batch:
             if tensor.data_ptr() and owners.setdefault(tensor.data_ptr(), key) != key:
                 other = quote(owners[tensor.data_ptr()])
                 raise ValueError(f"out[{quote(key)}]: expected memory of its own, got {other}'s")
-
-
-def overwritten(tensors: Sequence[torch.Tensor]) -> None:
-    """Lets autograd notice if it still needed the batch that these tensors held."""
-    if _TAKES_LISTS:
-        increment_version(tensors)
-        return
-    for tensor in tensors:
-        if not tensor.is_inference():
-            increment_version(tensor)
 
 
 def _describe(tensor: Any) -> str:

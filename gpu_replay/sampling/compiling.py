@@ -29,16 +29,10 @@ class Handle:
         _HANDLES[self.name] = self
 
 
-_HANDLES: "weakref.WeakValueDictionary[str, Handle]" = weakref.WeakValueDictionary()
+_HANDLES: weakref.WeakValueDictionary[str, Handle] = weakref.WeakValueDictionary()
 
 
-@torch.library.custom_op(
-    "gpu_replay::sample",
-    mutates_args=("token", "out"),
-    # Spelled out, since torch 2.4 cannot infer it from these annotations.
-    schema="(Tensor(a!) token, Tensor(b!)[] out, Tensor? ids, Tensor? beta, str name, "
-    "str request, SymInt batch_size, float gamma) -> ()",
-)
+@torch.library.custom_op("gpu_replay::sample", mutates_args=("token", "out"))
 def sample_op(
     token: torch.Tensor,
     out: Sequence[torch.Tensor],
@@ -101,7 +95,7 @@ def sample(
     device = handle.token.device
     tensors = []
     keys = [(*key,) for key, _, _ in outputs]  # Copies, since Dynamo cannot guard the originals.
-    for key, (_, pattern, dtype) in zip(keys, outputs):  # noqa: B905
+    for key, (_, pattern, dtype) in zip(keys, outputs, strict=True):
         shape = _sized(pattern, batch_size)
         tensor = torch.empty(shape, dtype=dtype, device=device) if out is None else out[key]
         if tensor.shape != shape or tensor.dtype != dtype or tensor.device != device:
@@ -113,11 +107,11 @@ def sample(
     ids = None if ids is None else torch.as_tensor(ids)
     sample_op(handle.token, tensors, ids, beta, handle.name, ticket, batch_size, gamma)
     if hindsight is not None:
-        hindsight.relabel(dict(zip(keys, tensors)), gamma)  # noqa: B905
+        hindsight.relabel(dict(zip(keys, tensors, strict=True)), gamma)
     if out is None:
         out = TensorDict({}, _sized(groups[0][1], batch_size), device=device)
         for key, pattern in groups[1:]:
             out[(*key,)] = TensorDict({}, _sized(pattern, batch_size), device=device)
-        for key, tensor in zip(keys, tensors):  # noqa: B905
+        for key, tensor in zip(keys, tensors, strict=True):
             out[key] = tensor
     return out

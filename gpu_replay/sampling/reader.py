@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from tensordict import TensorDict
+from torch.autograd.graph import increment_version
 
 from ..backends import Backend, Faults, Indexes, Sampler
 from ..backends.portable import survey
@@ -19,7 +20,7 @@ from ..store.schema import accept_ids
 from ..store.storage import MASSES, Storage
 from ..writing.writer import Writer
 from . import recipes
-from .batches import Batch, overwritten
+from .batches import Batch
 from .recipes import Arguments, Recipe, Request
 
 MAX_PLANS = 256
@@ -109,7 +110,7 @@ class Reader:
             tensors = None if out is None else plan.batch.unwrap(out)
             values = self._run(plan, arguments, tensors)
             if tensors:
-                overwritten(tensors)
+                increment_version(tensors)  # So autograd notices if it needed the old batch.
         return plan.batch.finish(values, arguments, out)
 
     def fill(

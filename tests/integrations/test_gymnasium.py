@@ -398,7 +398,7 @@ def test_tensor_envs_give_the_same_transitions(target, mode, final):
 @pytest.mark.parametrize("backend", ["portable", "triton"])
 @pytest.mark.parametrize(("mode", "final"), [*TENSOR_CASES, (SAME, None)])
 def test_tensor_envs_never_wait(monkeypatch, backend, mode, final):
-    pytest.importorskip("triton", "3.6")
+    pytest.importorskip("triton")
     # The kernels read nothing on the host, and compiling each variant takes seconds.
     monkeypatch.setattr("gpu_replay.backends.triton.launch.Launch.__call__", lambda *_: None)
     buffer = ReplayBuffer(300, num_envs=3, device="meta", backend=backend)
@@ -516,9 +516,9 @@ def test_a_missing_mode_must_be_given():
     assert stored(buffer) == logged(envs)
 
 
-def test_metadata_that_another_vector_env_overwrote_does_not_mislead():
+def test_another_vector_env_in_another_mode_does_not_mislead():
     inner, buffer = vector(SAME), ReplayBuffer(300, num_envs=3, device="cpu")
-    inner.metadata = vector(NEXT).metadata
+    vector(NEXT)
     run(Record(inner, buffer), 5)
     assert stored(buffer) == logged(inner)
 

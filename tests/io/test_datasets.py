@@ -601,12 +601,6 @@ def test_a_hostile_pickle_does_not_run(tmp_path, wrap, zipped):
     assert proof.exists()
 
 
-def test_a_torch_whose_weights_only_is_unsafe_is_refused(monkeypatch):
-    monkeypatch.setattr(torch, "__version__", torch.torch_version.TorchVersion("2.5.1"))
-    with pytest.raises(ImportError, match=r"torch>=2\.6"):
-        load_tdmpc2(REAL)
-
-
 @pytest.mark.parametrize(
     ("change", "message"),
     [

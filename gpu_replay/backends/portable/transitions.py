@@ -157,6 +157,6 @@ class Transitions:
 
 
 @lru_cache(16)
-def _powers(real: Callable[[float], Array], gamma: float, count: int) -> list[Array]:
+def _powers(real: Callable[..., Array], gamma: float, count: int) -> list[Array]:
     """`gamma**1` to `gamma**count` as operands, each rounded to float32 before the next."""
     return list(map(real, np.full(count, gamma, np.float32).cumprod()))

@@ -18,8 +18,6 @@ from .launch import Launch
 from .sample import TritonSampler
 from .write import TritonWriter
 
-OLDEST = (3, 6)
-
 
 @triton.jit
 def _nothing(io: tl.tuple) -> None:
@@ -28,8 +26,6 @@ def _nothing(io: tl.tuple) -> None:
 
 def probe(device: Device) -> None:
     """Raise unless Triton can build and launch a kernel for `device`."""
-    if tuple(map(int, triton.__version__.split(".")[:2])) < OLDEST:
-        raise RuntimeError(f"it needs Triton {OLDEST[0]}.{OLDEST[1]}, got {triton.__version__}")
     interpreted = not isinstance(_nothing, triton.JITFunction)
     if device.readable and not device.cuda and not interpreted:
         raise RuntimeError("off CUDA it needs TRITON_INTERPRET=1, set before Triton is imported")

@@ -38,11 +38,6 @@ def load_tdmpc2(
     **options: Any,
 ) -> ReplayBuffer:
     """Load a `.pt` file, or those in a folder. The package lists the keywords."""
-    if torch.__version__ < "2.6":
-        raise ImportError(
-            "Before torch 2.6 a file can run code in spite of weights_only=True. "
-            "Run: pip install 'torch>=2.6'"
-        )
     choose, paths = Choice(keys, exclude), files(path, ".pt")
     return load(
         path,
