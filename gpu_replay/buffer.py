@@ -27,7 +27,7 @@ from .store.schema import as_key
 from .store.storage import Storage
 from .writing.writer import EPISODE, ROWS, TRANSITIONS, Writer
 
-Steps = Mapping[Any, Any]
+type Steps = Mapping[Any, Any]
 """A dict or TensorDict, nested or flat, of tensors, NumPy arrays or Python numbers."""
 
 

@@ -13,7 +13,7 @@ from .errors import integer
 from .runtime import dtypes
 from .runtime.arrays import Array, Namespace, Torch
 
-Shape = tuple[int, ...]
+type Shape = tuple[int, ...]
 
 
 def _float32(x: float) -> float:

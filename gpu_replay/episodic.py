@@ -4,7 +4,7 @@ import copy
 from collections import deque
 from collections.abc import Mapping
 from itertools import islice
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -47,7 +47,7 @@ class EpisodeBuffer(Source):
     def device(self) -> torch.device:
         return self.rows.device
 
-    def to(self, device: torch.device | str | int) -> "EpisodeBuffer":
+    def to(self, device: torch.device | str | int) -> Self:
         """A copy on `device`. If it is there already, itself."""
         if (rows := self.rows.to(device)) is self.rows:
             return self

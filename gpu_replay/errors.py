@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-Key = tuple[str, ...]
+type Key = tuple[str, ...]
 
 LIMIT = 2**31 - 1
 """The largest ring, window length or shift: row counts are stored in 31 bits."""

@@ -17,7 +17,7 @@ STRATEGIES = ("future", "final", "episode")
 COIN_BITS = 24
 """The low bits of an anchor's random word decide whether to relabel, and the others pick a row."""
 
-Judge = Callable[[torch.Tensor, torch.Tensor], Any]
+type Judge = Callable[[torch.Tensor, torch.Tensor], Any]
 
 
 class Goals(NamedTuple):

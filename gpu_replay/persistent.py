@@ -5,7 +5,7 @@ import math
 import os
 from collections.abc import Collection, Mapping
 from functools import partial
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
@@ -19,8 +19,6 @@ from .writing.writer import Writer
 FORMAT = 2
 """The version of a pickle and a `state_dict`. Every later release must open it."""
 
-_Self = TypeVar("_Self", bound="Persistent")
-
 
 class Persistent(abc.ABC):
     _device: Device
@@ -32,7 +30,7 @@ class Persistent(abc.ABC):
     def _set_up(self, **options: Any) -> None:
         """Become an empty buffer with these options."""
 
-    def to(self: _Self, device: torch.device | str | int) -> _Self:
+    def to(self, device: torch.device | str | int) -> Self:
         """A copy on `device`, as a pickle would load there. If it is there already, itself."""
         if Device(device).torch == self._device.torch:
             return self
@@ -52,7 +50,7 @@ class Persistent(abc.ABC):
 
     @classmethod
     def load(
-        cls: type[_Self],
+        cls,
         path: str | os.PathLike[str],
         *,
         device: torch.device | str | int | None = None,
@@ -60,7 +58,7 @@ class Persistent(abc.ABC):
         continue_episodes: bool = False,
         host: Collection[Any] | Literal["auto"] | None = None,
         shard: int | None = None,
-    ) -> _Self:
+    ) -> Self:
         """The buffer that `save` wrote, which goes on to draw the batches that it would have.
 
         Args:

@@ -104,7 +104,7 @@ def under(option: str, key: Key, stored: Mapping[Key, Any]) -> list[Key]:
     return named
 
 
-Entries = tuple[tuple[Any, Any], ...]
+type Entries = tuple[tuple[Any, Any], ...]
 """A dict's items, which can key a cache."""
 
 

@@ -9,7 +9,7 @@ import torch
 from .errors import real
 from .store import anchors
 
-Choice = tuple[str, float]
+type Choice = tuple[str, float]
 """A selector as constants: its name, and the one number of it that a plan depends on."""
 
 UNIFORM: Choice = (anchors.UNIFORM, 0.0)

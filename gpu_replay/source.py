@@ -12,9 +12,9 @@ from .reads import Entries, Read
 from .sampling.recipes import Arguments, Request
 from .selectors import Prioritized, Selector, choice_of
 
-Pad = Literal["edge", "zero"] | None
-Shift = Mapping[Any, int] | None
-Fields = Mapping[Any, Any] | Collection[Any] | None
+type Pad = Literal["edge", "zero"] | None
+type Shift = Mapping[Any, int] | None
+type Fields = Mapping[Any, Any] | Collection[Any] | None
 """Stored keys, or a dict from keys of the batch to stored keys or `Read`s. None is all fields."""
 
 _NONE = Arguments()

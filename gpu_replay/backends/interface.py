@@ -26,10 +26,10 @@ class Faults(NamedTuple):
     """A given id starts no window, or a drawn episode is too long."""
 
 
-Indexes = tuple[Queue | None, Any]
+type Indexes = tuple[Queue | None, Any]
 """The queue of `Anchors.rule`, then the sum tree or else the queue of `Anchors.turn_rule`."""
 
-Sampler = Callable[[Indexes, Arguments, list[torch.Tensor] | None], list[Array]]
+type Sampler = Callable[[Indexes, Arguments, list[torch.Tensor] | None], list[Array]]
 """Takes tensors to fill, if any, and returns the recipe's outputs: tensors or, on the host, NumPy
 arrays in their place. Rows that failed have id -1, false flags, NaN in floats and zero elsewhere.
 """
@@ -63,4 +63,4 @@ class Backend(Protocol):
         """Draw and gather, prepared once for many calls."""
 
 
-BackendFactory = Callable[[Storage], Backend]
+type BackendFactory = Callable[[Storage], Backend]

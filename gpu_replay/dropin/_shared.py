@@ -1,7 +1,7 @@
 """What the drop-ins have in common."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,16 +12,13 @@ from ..runtime import dtypes
 from ..runtime.arrays import Array
 from ..store.schema import as_array
 
-DeviceLike = torch.device | str | int | None
-
-_Core = TypeVar("_Core", ReplayBuffer, EpisodeBuffer)
-_Item = TypeVar("_Item")
+type DeviceLike = torch.device | str | int | None
 
 
-class DropIn(Generic[_Core]):
+class DropIn[Core: (ReplayBuffer, EpisodeBuffer)]:
     """Pickles hold the attributes of a drop-in by name, so those names are a stored format."""
 
-    core: _Core
+    core: Core
 
     @property
     def device(self) -> torch.device:
@@ -33,10 +30,10 @@ class DropIn(Generic[_Core]):
         self.core = self.core.to(device)
 
 
-class Episodes(Sequence[_Item]):
+class Episodes[Item](Sequence[Item]):
     """An EpisodeBuffer as a read-only list. Each item is made from the device when asked for."""
 
-    def __init__(self, core: EpisodeBuffer, make: Callable[[int, dict[str, Any]], _Item]) -> None:
+    def __init__(self, core: EpisodeBuffer, make: Callable[[int, dict[str, Any]], Item]) -> None:
         self._core, self._make = core, make
         self.maxlen = core.lengths.maxlen
 

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from itertools import zip_longest
 from operator import is_
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -18,7 +18,7 @@ from ..errors import NotEnoughData
 from ..runtime.device import present
 from ._shared import DeviceLike, DropIn, on_host
 
-Cache = Mapping[str, Mapping[str, Any]]
+type Cache = Mapping[str, Mapping[str, Any]]
 """Each episode's id, and for each key a list or an array with an item per row."""
 
 _GROWTH = 1.3
@@ -53,7 +53,7 @@ class Dataset(DropIn[ReplayBuffer]):
         arguments: dict[str, Any] = state | {"device": present(state["device"])}
         Dataset.__init__(self, **arguments)
 
-    def __iter__(self) -> "Dataset":
+    def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> dict[str, torch.Tensor]:

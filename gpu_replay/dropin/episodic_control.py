@@ -1,7 +1,7 @@
 """For `memory.py` of Kaixhin/EC."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -51,7 +51,7 @@ class ExperienceReplay(DropIn[ReplayBuffer]):
         """Observations, actions, rewards, next observations and nonterminals."""
         return self._sample(n, 2, _REWARDS)
 
-    def __iter__(self) -> "ExperienceReplay":
+    def __iter__(self) -> Self:
         """Over the stored observations, oldest first."""
         self.current_idx = 0
         return self

@@ -16,7 +16,7 @@ from ._shared import DeviceLike, DropIn, fitted
 
 _KEYS = ("obs", "action", "reward", "done")
 
-Batch = tuple[torch.Tensor, ...]
+type Batch = tuple[torch.Tensor, ...]
 
 
 class ReplayBuffer(DropIn[buffer.ReplayBuffer]):

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Self
 
 import torch
 import torch.distributed as dist
@@ -15,8 +15,6 @@ from ..io.folder import Folder
 from ..runtime.device import untraced
 from ..sampling.recipes import Arguments, Request
 
-_T = TypeVar("_T")
-
 
 class _Ranks:
     """A `checkpoints.Team`."""
@@ -26,7 +24,7 @@ class _Ranks:
             raise RuntimeError("a Shard needs torch.distributed.init_process_group() first")
         self.group, self.rank, self.count = group, dist.get_rank(group), dist.get_world_size(group)
 
-    def together(self, step: Callable[[], _T]) -> list[_T]:
+    def together[T](self, step: Callable[[], T]) -> list[T]:
         outcomes: list[Any] = [None] * self.count
         try:
             result = step()
@@ -73,7 +71,7 @@ class Shard(ReplayBuffer):
         self._save(path, _Ranks(self._group))
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], *, group: Any = None, **options: Any) -> "Shard":
+    def load(cls, path: str | os.PathLike[str], *, group: Any = None, **options: Any) -> Self:
         """This rank's shard, with the options of `ReplayBuffer.load`. If one rank fails, all do."""
         ranks, loaded = _Ranks(group), []
 

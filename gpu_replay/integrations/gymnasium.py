@@ -22,7 +22,7 @@ else:
 __all__ = ["Record"]
 
 Mode = gym.vector.AutoresetMode
-Leaves = dict[Key, Array]
+type Leaves = dict[Key, Array]
 
 _OBS, _ACTION, _REWARD = ("obs",), ("action",), ("reward",)
 

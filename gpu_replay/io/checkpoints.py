@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from functools import partial
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -24,22 +24,20 @@ PARTS = 16
 WORKERS = 4
 REMEMBERED = 8
 
-_T = TypeVar("_T")
-
 
 class Team(Protocol):
     """The processes that save one checkpoint, a shard each."""
 
     rank: int
 
-    def together(self, step: Callable[[], _T]) -> list[_T]:
+    def together[T](self, step: Callable[[], T]) -> list[T]:
         """Run `step` in each process, and return all results. If one raises, all do."""
 
 
 class Alone:
     rank = 0
 
-    def together(self, step: Callable[[], _T]) -> list[_T]:
+    def together[T](self, step: Callable[[], T]) -> list[T]:
         return [step()]
 
 
@@ -203,10 +201,10 @@ def _remember(folder: Folder, shard: Mapping[str, Any], storage: Storage) -> Non
         del storage.saved[next(iter(storage.saved))]
 
 
-def _in_threads(function: Callable[..., _T], jobs: Iterable[tuple[Any, ...]]) -> Iterator[_T]:
+def _in_threads[T](function: Callable[..., T], jobs: Iterable[tuple[Any, ...]]) -> Iterator[T]:
     """`map`, with only a few jobs in memory at a time."""
     with ThreadPoolExecutor(WORKERS) as pool:
-        running: deque[Future[_T]] = deque()
+        running: deque[Future[T]] = deque()
         for job in jobs:
             try:
                 running.append(pool.submit(function, *job))

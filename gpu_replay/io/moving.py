@@ -23,7 +23,7 @@ from ..store.storage import Storage
 
 _CODECS = {codec.__name__: codec for codec in (Quantize, Narrow, OneHot, FrameStack)}
 
-Fill = Callable[[Storage], None]
+type Fill = Callable[[Storage], None]
 """Puts the rows into a new storage that has its cursors."""
 
 

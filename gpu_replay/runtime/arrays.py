@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 import torch
 
-Array = Any
+type Array = Any
 """A torch tensor, a NumPy array or a Python number, whichever `xp` works on."""
 
-Namespace = Any
+type Namespace = Any
 """`Scalars`, `Numpy`, or an instance of `Torch`."""
 
 THREADED = 1 << 19

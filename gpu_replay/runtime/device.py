@@ -6,7 +6,7 @@ import threading
 import traceback
 from collections.abc import Callable
 from types import FrameType
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,10 +20,8 @@ ALIGNMENT = 16
 _REFUSALS = (ValueError, NotEnoughData)
 """These are raised only where nothing is half done."""
 
-_Method = TypeVar("_Method", bound=Callable[..., Any])
 
-
-def untraced(method: _Method) -> _Method:
+def untraced[**P, R](method: Callable[P, R]) -> Callable[P, R]:
     """Under `torch.compile`, break the graph here and run the method as usual."""
     return torch.compiler.disable(method)
 

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from tensordict import TensorDict
@@ -25,7 +25,6 @@ from .recipes import Arguments, Recipe, Request
 
 MAX_PLANS = 256
 
-_Index = TypeVar("_Index", bound=Index)
 
 _LATE = "an earlier call failed on the device, and its batch has `valid` false and NaN in it: "
 
@@ -231,7 +230,7 @@ class Reader:
             tree = storage.trees[anchors] = self._backend.tree(anchors)
         return self._use(tree)
 
-    def _use(self, index: _Index) -> _Index:
+    def _use[T: Index](self, index: T) -> T:
         index.used = next(self._clock)
         if self.device.capturing:
             index.captured = True

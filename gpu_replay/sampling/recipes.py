@@ -16,7 +16,7 @@ from ..store.episodes import NEVER
 from ..store.schema import Role, Shape
 from ..store.storage import Column
 
-Columns = Mapping[Key, Column]
+type Columns = Mapping[Key, Column]
 
 
 class Fetch(NamedTuple):
@@ -241,7 +241,7 @@ def transitions(
     )
 
 
-Request = tuple[Any, ...]
+type Request = tuple[Any, ...]
 """The name of a builder and its options: constants, so that it can key a cache or be compiled."""
 
 

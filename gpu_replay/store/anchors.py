@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Self
 
 from .episodes import NEVER, TABLE, Rule
 
@@ -38,7 +39,7 @@ class Anchors:
     """The rows from one of `Online`'s new windows to the next."""
 
     @classmethod
-    def episodes(cls, max_length: int) -> "Anchors":
+    def episodes(cls, max_length: int) -> Self:
         """An episode is whole and finished if one could read on from it without limit."""
         return cls(max_length, True, True, NEVER, NEVER, PER_EPISODE, whole=True)
 
@@ -47,7 +48,7 @@ class Anchors:
         return self.by == PER_EPISODE
 
     @cached_property
-    def uniform(self) -> "Anchors":
+    def uniform(self) -> Self:
         """The same starts, all equally likely."""
         return replace(self, by=UNIFORM, stride=1)
 

@@ -3,7 +3,7 @@
 import enum
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from ..errors import Key, quote
 from ..runtime import dtypes
 from ..runtime.arrays import Array, Numpy
 
-Remote = torch.device | None
+type Remote = torch.device | None
 """The buffer's device if the host cannot read it without waiting. None: judge on the host."""
 
 _CACHED = 1 << 16
@@ -146,7 +146,7 @@ class Field:
         self._takes_float = shape == () and self.stored == torch.float32
 
     @classmethod
-    def infer(cls, key: Key, value: Any, rank: int, codec: Encoding | None, role: Role) -> "Field":
+    def infer(cls, key: Key, value: Any, rank: int, codec: Encoding | None, role: Role) -> Self:
         """The field that a first value sets up. `rank` counts the value's leading dimensions."""
         array, dtype = as_array(key, value)
         if key[0] == "reward" or (is_python(value) and dtype == torch.float64):

@@ -8,7 +8,7 @@ array. One spare slot at the end takes the writes that vectorized code cannot sk
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -110,7 +110,7 @@ class Storage:
         num_envs: int,
         size: int,
         host: Collection[Key],
-    ) -> "Storage":
+    ) -> Self:
         """Raises MemoryError, with nothing left allocated, if the device has no room."""
         rows = num_envs * size
         needs = {quote(field.key): rows * field.row_bytes for field in fields}

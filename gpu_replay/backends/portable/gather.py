@@ -23,13 +23,13 @@ _CHUNK = 1 << 20
 _TOGETHER = 1024
 """In a batch of up to so many rows, two reads of a field are faster in one pass."""
 
-Rows = tuple[Array, Array | None, Array | None]
+type Rows = tuple[Array, Array | None, Array | None]
 """The slot of each row of a batch, the rows to keep (None is all), and those that failed.
 
 Rows not kept are zero, or NaN if they failed.
 """
 
-Views = list[Rows] | np.ndarray
+type Views = list[Rows] | np.ndarray
 """The rows of each view or, if each window is one block of memory, only its first slot."""
 
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 
@@ -38,7 +38,7 @@ class Tile:
     """Programs side by side in a row."""
 
     @classmethod
-    def of(cls, width: int, narrow: int, wide: int, dense: bool = True) -> "Tile":
+    def of(cls, width: int, narrow: int, wide: int, dense: bool = True) -> Self:
         """`narrow` and `wide` are the smaller and the larger element size of the two sides."""
         vector = math.gcd(width, ALIGNMENT // narrow) if dense else 1
         # A thread gets about 32 bytes of the wide side, as at least one vector and at most four.
@@ -70,7 +70,7 @@ class Codec:
     """Of a `OneHot`."""
 
     @classmethod
-    def of(cls, field: Field | None) -> "Codec":
+    def of(cls, field: Field | None) -> Self:
         codec = field and field.codec
         if isinstance(codec, Quantize):
             numbers = (codec.step, codec.origin, codec.gain, codec.bias, *codec.bounds)
@@ -92,7 +92,7 @@ class Source:
     """What is still to be applied to it."""
 
     @classmethod
-    def of(cls, index: int, tensor: torch.Tensor, rank: int, codec: Codec) -> "Source":
+    def of(cls, index: int, tensor: torch.Tensor, rank: int, codec: Codec) -> Self:
         """`rank` counts the leading dimensions, whose strides are run-time arguments."""
         dims: list[tuple[int, int, int]] = []
         inner = 1
@@ -182,7 +182,7 @@ class Plane:
     cuts: int
 
     @classmethod
-    def of(cls, views: Sequence[View]) -> tuple["Plane", ...]:
+    def of(cls, views: Sequence[View]) -> tuple[Self, ...]:
         planes, depths, cuts = [], 0, 0
         for view in views:
             cut, rest = view.front + view.back, (view.earliest, view.depth, view.edge, view.clamp)
@@ -205,7 +205,7 @@ class Load:
     channels: int
 
     @classmethod
-    def of(cls, plane: Plane, fetch: Fetch) -> "Load":
+    def of(cls, plane: Plane, fetch: Fetch) -> Self:
         field, channels = fetch.column.field, fetch.channels
         codec, sizes = Codec.of(field), sorted((field.stored.itemsize, fetch.dtype.itemsize))
         if channels or codec.classes:  # Only the stores can be vectors.
@@ -238,7 +238,7 @@ class Draw:
     """Groups have more than one env, so `tally` has run first."""
 
     @classmethod
-    def of(cls, anchors: Anchors, num_envs: int, replace: bool = True) -> "Draw":
+    def of(cls, anchors: Anchors, num_envs: int, replace: bool = True) -> Self:
         searched = not anchors.given and anchors.by != PRIORITIZED
         groups = min(power_of_two(num_envs), MAX_GROUPS) if searched else 1
         tallied = searched and num_envs > groups

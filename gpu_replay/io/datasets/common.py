@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,8 +25,7 @@ _SCRATCH = 64
 """Bytes that a write needs per row beside the values."""
 
 OBS, ACTION, REWARD = ("obs",), ("action",), ("reward",)
-Location = str | os.PathLike[str]
-T = TypeVar("T")
+type Location = str | os.PathLike[str]
 
 
 class Part(NamedTuple):
@@ -49,7 +48,7 @@ class Choice:
         self._keys = None if keys is None else [as_key(key) for key in keys]
         self._exclude = [as_key(key) for key in exclude]
 
-    def __call__(self, offered: Mapping[Key, T]) -> dict[Key, T]:
+    def __call__[T](self, offered: Mapping[Key, T]) -> dict[Key, T]:
         if self._keys is None:
             keys = [k for k in offered if k[0] != "infos" and not k[0].startswith("log_")]
         else:
