@@ -26,8 +26,11 @@ def _nothing(io: tl.tuple) -> None:
 
 def probe(device: Device) -> None:
     """Raise unless Triton can build and launch a kernel for `device`."""
-    interpreted = not isinstance(_nothing, triton.JITFunction)
-    if device.readable and not device.cuda and not interpreted:
+    if not isinstance(_nothing, triton.JITFunction):
+        from .interpreter import keep_masks_boolean
+
+        keep_masks_boolean()
+    elif device.readable and not device.cuda:
         raise RuntimeError("off CUDA it needs TRITON_INTERPRET=1, set before Triton is imported")
     Launch(device, _nothing, 1)((device.zeros((1,), torch.int32),))
 
