@@ -8,7 +8,9 @@ TESTS := test
 demo: $(VENV)/demo
 	$(BIN)/python examples/world_model.py
 
-# Triton either compiles or interprets for the life of a process, so the tests need two.
+# Triton either compiles or interprets for the life of a process, so the tests need two. They share
+# the cores, where torch's threads would spin while they wait for each other.
+test: export OMP_WAIT_POLICY = PASSIVE
 test: $(VENV)/$(TESTS)
 	$(MAKE) --jobs=2 --keep-going --no-print-directory test-compiled test-interpreted
 
