@@ -46,7 +46,8 @@ def test_startup(name, device, benchmark):
     def run():
         with tempfile.TemporaryDirectory() as cache:  # So that the kernels are compiled.
             command = [sys.executable, "-c", SCRIPT, name, MODULES[name], device]
-            environment = os.environ | {"TRITON_CACHE_DIR": cache}
+            # Python's bytecode is cached, as it is for users. The median drops a first, cold run.
+            environment = os.environ | {"TRITON_CACHE_DIR": cache, "PYTHONDONTWRITEBYTECODE": ""}
             printed = subprocess.check_output(command, cwd=ROOT, env=environment, text=True)
         runs.append(json.loads(printed.splitlines()[-1]))
 
