@@ -31,6 +31,12 @@ def test_the_figures_are_those_of_the_results(page):
     assert manual.filled(page) == page.read_text("utf-8")
 
 
+def test_the_cpu_figures_were_measured_beside_every_peer():
+    """A run skips an absent peer, which would flatter the leads."""
+    measured = manual.results()["cpu"]["figures"]["cycle"]["sac"]
+    assert measured.keys() >= {"flashbax", "torchrl", "cpprb", "sb3"}
+
+
 def test_the_api_page_has_every_public_name():
     import gpu_replay
 
