@@ -8,9 +8,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from .contenders import CONTENDERS, Unfit
-from .features import FEATURES
-from .workloads import UNTUNED, WORKLOADS
+from .contenders import Unfit
+from .features import look_up
+
+TURN = 0.1
+"""The seconds that each of two contenders gets before the other goes on."""
 
 
 def pytest_addoption(parser):
@@ -33,8 +35,7 @@ def enter(device):
     entered = []
 
     def enter(name, workload, capacity=None):
-        workload, feature = FEATURES.get(workload) or ((WORKLOADS | UNTUNED)[workload], None)
-        make = (feature.CONTENDERS if feature else CONTENDERS)[name]
+        make, workload = look_up(name, workload)
         for module in make.needs:
             pytest.importorskip(module)
         try:
@@ -82,3 +83,28 @@ def measure(benchmark, request):
         return per_call
 
     return measure
+
+
+@pytest.fixture
+def compare(benchmark, request):
+    """Time a contender's cycle in turns with gpu_replay's, since a shared host's speed drifts.
+
+    `extra_info["ratio"]` is the median, over pairs of turns, of its time over gpu_replay's.
+    """
+
+    def turn(contender):
+        calls, start = 0, time.perf_counter()
+        while time.perf_counter() - start < TURN:
+            contender.cycle()
+            calls += 1
+        contender.wait()
+        return (time.perf_counter() - start) / calls
+
+    def compare(contender, ours):
+        pairs = []
+        rounds = max(round(request.config.getoption("--seconds") / TURN), 5)
+        benchmark.pedantic(lambda: pairs.append((turn(contender), turn(ours))), rounds=rounds)
+        benchmark.extra_info["microseconds"] = statistics.median(a for a, _ in pairs) * 1e6
+        benchmark.extra_info["ratio"] = statistics.median(a / b for a, b in pairs)
+
+    return compare

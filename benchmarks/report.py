@@ -65,6 +65,8 @@ def figures(path: Path) -> dict:
             continue
         row = groups.setdefault(benchmark["group"], {}).setdefault(info["row"], {})
         columns = info.get("figures") or {info["column"]: info["microseconds"]}
+        if "ratio" in info and "gpu_replay" in row:
+            columns = {info["column"]: info["ratio"] * row["gpu_replay"]}
         row |= {column: round(figure, 1) for column, figure in columns.items()}
         for group, figure in info.get("also", {}).items():
             groups.setdefault(group, {}).setdefault(info["row"], {})[info["column"]] = round(figure)

@@ -1,11 +1,13 @@
 """One add for all envs, then one sample, on a full buffer: beside the peers, and by capacity."""
 
+from functools import lru_cache
+
 import pytest
 
 from gpu_replay.runtime.memory import host_room
 
 from .contenders import CONTENDERS, check_windows
-from .features import FEATURES
+from .features import FEATURES, look_up
 from .workloads import UNTUNED, WORKLOADS
 
 CASES = [(workload, name) for workload in WORKLOADS for name in CONTENDERS]
@@ -19,8 +21,14 @@ def check(workload, contender):
     )
 
 
+@lru_cache(1)
+def reference(key):
+    make, workload = look_up("gpu_replay", key)
+    return make(workload, "cpu")
+
+
 @pytest.mark.parametrize(("workload", "name"), CASES)
-def test_cycle(workload, name, enter, benchmark, measure):
+def test_cycle(workload, name, device, enter, benchmark, measure, compare):
     contender = enter(name, workload)
     if name == "copy":
         assert contender.cycle().all()
@@ -31,7 +39,10 @@ def test_cycle(workload, name, enter, benchmark, measure):
     if workload in WORKLOADS and "-" not in name and name != "copy":
         rows = contender.size * contender.workload.envs
         benchmark.extra_info["also"] = {"memory, bytes a row": contender.nbytes() / rows}
-    measure(contender.cycle, contender.wait)
+    if device == "cpu" and name != "gpu_replay":  # A GPU may have no room for two.
+        compare(contender, reference(workload))
+    else:
+        measure(contender.cycle, contender.wait)
 
 
 @pytest.mark.parametrize("capacity", [10_000, 1_000_000, 10_000_000, 100_000_000])

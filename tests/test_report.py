@@ -1,11 +1,12 @@
 """The machinery of the GPU report, on the CPU. No figure is judged here."""
 
+import json
 import time
 
 import pytest
 import torch
 
-from benchmarks import gpu_report
+from benchmarks import gpu_report, report
 
 CASES = """
 import time, pytest
@@ -35,9 +36,24 @@ def test_a_run_past_its_deadline_is_stopped_and_marked(cases):
 
 def test_figures_land_under_their_workload_and_an_unfit_contender_is_skipped():
     chosen = "sac-gpu_replay or sac-indexing"
-    report = gpu_report.run_benchmarks("cpu", time.monotonic() + 300, "-k", chosen)
-    assert report["benchmarks"] == {"passed": 2, "skipped": 1, "failed": [], "finished": True}
-    assert list(report["figures"]["cycle"]["sac"]) == ["gpu_replay", "indexing"]
+    run = gpu_report.run_benchmarks("cpu", time.monotonic() + 300, "-k", chosen)
+    assert run["benchmarks"] == {"passed": 2, "skipped": 1, "failed": [], "finished": True}
+    assert list(run["figures"]["cycle"]["sac"]) == ["gpu_replay", "indexing"]
+
+
+def test_a_peer_that_ran_while_the_machine_was_slow_keeps_its_ratio(tmp_path):
+    infos = [
+        {"row": "sac", "column": "gpu_replay", "microseconds": 100},
+        {"row": "sac", "column": "cpprb", "microseconds": 160, "ratio": 0.8},
+        {"row": "per", "column": "cpprb", "microseconds": 500, "ratio": 0.8},
+    ]
+    entries = [{"group": "cycle", "extra_info": info} for info in infos]
+    raw = tmp_path / "raw.json"
+    raw.write_text(json.dumps({"benchmarks": entries, "machine_info": {"cpu": {}}}))
+    assert report.figures(raw)["figures"]["cycle"] == {
+        "sac": {"gpu_replay": 100, "cpprb": 80},
+        "per": {"cpprb": 500},
+    }
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
