@@ -14,6 +14,8 @@ import numpy as np
 import torch
 from triton.runtime import interpreter
 
+from gpu_replay.runtime.device import Device
+
 
 def _tensors(argument):
     if isinstance(argument, tuple):
@@ -43,7 +45,7 @@ class Sanitizer(ExitStack):
         self._wrap(builder, "create_masked_store", self._store)
         self._wrap(builder, "create_atomic_cas", self._swap)
         self._wrap(builder, "create_atomic_rmw", self._modify)
-        self._wrap(torch, "empty_like", self._dirty)
+        self._wrap(Device, "maker", self._dirty)
         return self
 
     def _wrap(self, owner, name, wrapper):
@@ -107,5 +109,6 @@ class Sanitizer(ExitStack):
         self._inside(pointers, mask.data)
         return real(operation, pointers, value, mask, *rest)
 
-    def _dirty(self, real, *args, **kwargs):
-        return real(*args, **kwargs).fill_(99)
+    def _dirty(self, real, *args):
+        make = real(*args)
+        return lambda: make().fill_(99)

@@ -5,6 +5,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
+from functools import lru_cache, partial
 from types import FrameType
 from typing import Any
 
@@ -38,6 +39,12 @@ def present(device: str) -> str | None:
         return device
     count = getattr(torch, wanted.type).device_count()
     return device if (wanted.index or 0) < count else None
+
+
+@lru_cache(256)
+def _dense(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The strides of a contiguous tensor."""
+    return tuple(math.prod(shape[d + 1 :]) for d in range(len(shape)))
 
 
 class Device:
@@ -157,9 +164,12 @@ class Device:
                 return torch.from_numpy(array).view(dtype)
             return torch.zeros(shape, dtype=dtype, device=self.torch)
 
-    def template(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-        """`empty_like` of this is contiguous, and takes half the time of `empty`."""
-        return torch.empty((), dtype=dtype, device=self.torch).expand(shape)
+    def maker(self, shape: tuple[int, ...], dtype: torch.dtype) -> Callable[[], torch.Tensor]:
+        """`torch.empty` for use inside a call, by Inductor's way past the dispatcher."""
+        if not self.readable:
+            return partial(torch.empty, shape, dtype=dtype, device=self.torch)
+        empty = getattr(torch._C._dynamo.guards, f"_empty_strided_{self.torch.type}")
+        return partial(empty, tuple(shape), _dense(shape), dtype)
 
     def view(self, tensor: torch.Tensor) -> Array:
         """The same memory, for `xp`."""
@@ -190,9 +200,8 @@ class Device:
         typed = {dtype: packed.view(dtype) for dtype in {types[i] for i in starts}}
         tensors = list(values)
         for i, start in starts.items():
-            shape = values[i].shape
-            strides = [math.prod(shape[d + 1 :]) for d in range(len(shape))]
-            tensors[i] = typed[types[i]].as_strided(shape, strides, start // values[i].itemsize)
+            shape, offset = values[i].shape, start // values[i].itemsize
+            tensors[i] = typed[types[i]].as_strided(shape, _dense(shape), offset)
         return tensors
 
 

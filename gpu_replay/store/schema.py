@@ -268,6 +268,9 @@ class Flag:
             return np.True_ if value else np.False_
         if type(value) is np.ndarray and value.dtype.kind == "b" and value.shape == lead:
             return value
+        plain = type(value) is torch.Tensor and value.dtype is torch.bool and not value.is_sparse
+        if plain and value.shape == lead and value.device == remote:
+            return value
         array, _ = as_array(self.key, value)
         if array.shape != lead:
             if array.shape != (*lead, 1):

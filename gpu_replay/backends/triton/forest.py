@@ -6,6 +6,7 @@ seen. So a write needs no launch for the trees, and a CUDA graph need not know w
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -32,7 +33,7 @@ class Forest:
         self.versions = storage.device.zeros((self.nodes * self.width,), torch.int32)
         self.unused = storage.device.zeros((), torch.float32)
         """Stands in for a beta on the device."""
-        self._plans: dict[Any, tuple[torch.Tensor, Launch, Launch]] = {}
+        self._plans: dict[Any, tuple[Callable[[], torch.Tensor], Launch, Launch]] = {}
 
     def reweigh(self, ids: Array, given: Array, fault: Fault) -> None:
         storage = self.storage
@@ -53,9 +54,9 @@ class Forest:
                 Launch(storage.device, reweigh, programs, *fixed, settling, THREADS)
                 for settling in (False, True)
             )
-            self._plans[key] = storage.device.template((programs,), torch.int64), bid, settle
+            self._plans[key] = storage.device.maker((programs,), torch.int64), bid, settle
         verdicts, *launches = self._plans[key]
-        io = (torch.empty_like(verdicts), ids, given)
+        io = (verdicts(), ids, given)
         for launch in launches:
             launch(io, ids.stride(0), given.stride(0))
 

@@ -1,6 +1,6 @@
 """Launching a kernel at a fraction of the host time that `kernel[grid](...)` takes."""
 
-from functools import reduce
+from functools import partial, reduce
 from operator import or_
 from typing import Any
 
@@ -44,17 +44,21 @@ class Launch:
         self._options = _OPTIONS | options
         # Given an address, the launcher does not ask the driver about each pointer.
         self._fixed_addresses = _addresses(fixed)
-        self._runners: dict[tuple[int, ...], Any] = {}
+        self._variants: dict[tuple[int, ...], tuple[Any, ...]] = {}
 
     def __call__(self, tensors: tuple[torch.Tensor, ...], *changing: Any) -> None:
         addresses = tuple(map(_address, tensors))
         variant: tuple[int, ...] = ()
         if reduce(or_, addresses) % ALIGNMENT:
             variant = tuple([not address % ALIGNMENT for address in addresses])
-        runner = self._runners.get(variant)
-        if runner is not None:
-            runner(addresses, *changing, *self._fixed_addresses, stream=self._device.stream)
+        known = self._variants.get(variant)
+        if known is not None:
+            run, handles, _ = known
+            run(self._device.stream, *handles, addresses, *changing, *self._fixed_addresses)
             return
         compiled = self._kernel[self._grid](tensors, *changing, *self._fixed, **self._options)
         if compiled is not None:  # The interpreter compiles nothing.
-            self._runners[variant] = compiled[self._grid]
+            # The launcher, as Inductor calls it: with none of the hooks of Triton's own profiler.
+            # `compiled` is kept since it unloads its function when it is freed.
+            handles = (compiled.function, compiled.packed_metadata, None, None, None)
+            self._variants[variant] = partial(compiled.run, *self._grid), handles, compiled

@@ -51,8 +51,8 @@ class TritonSampler:
             options = (anchors.length, decay, draw, THREADS)
             self._tally = Launch(device, tally, draw.groups, *ring, *options)
 
-        self._scratch = device.template((views + sum(p.rows(*size) for p in planes),), torch.int64)
-        self._templates = [device.template(o.lead + o.row, o.dtype) for o in recipe.outputs(count)]
+        self._scratch = device.maker((views + sum(p.rows(*size) for p in planes),), torch.int64)
+        self._outputs = [device.maker(o.lead + o.row, o.dtype) for o in recipe.outputs(count)]
         self._marks = len(recipe.marks) + len(recipe.sums)
 
         common = (*ring, state, tuple(fault.counter for fault in faults), count)
@@ -94,10 +94,9 @@ class TritonSampler:
     def __call__(
         self, indexes: Indexes, arguments: Arguments, out: list[torch.Tensor] | None
     ) -> list[torch.Tensor]:
-        empty = torch.empty_like
         if out is None:
-            out = list(map(empty, self._templates))
-        scratch = empty(self._scratch)
+            out = [make() for make in self._outputs]
+        scratch = self._scratch()
         io = (scratch, *(indexes[0] or self._table).tensors)
         if self._descent is not None:
             self._descent(indexes[1], scratch, arguments.beta)

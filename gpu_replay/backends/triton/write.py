@@ -50,7 +50,7 @@ class TritonWriter:
             plan = self._plans[key] = _Plan(
                 storage, form, tensors, raw, steps, (self._verdict, self._recorded), fault
             )
-        io = (torch.empty_like(plan.scratch), *tensors)
+        io = (plan.scratch(), *tensors)
         self._pending = plan, io
         for launch in plan.before:
             launch(io)
@@ -116,7 +116,7 @@ class _Plan:
         common = (tuple(strides), *ring, lanes, steps)
 
         planes = 5 if form.links else 2
-        self.scratch = device.template((planes * rows,), torch.int64)
+        self.scratch = device.maker((planes * rows,), torch.int64)
         self.before, self.record = [], None
         checks, (pairs, pair_rows) = self._checks(), self._pairs()
         if checks or pairs:
