@@ -29,6 +29,7 @@ def _join(function, rank, count, store, *arguments):
     timeout = datetime.timedelta(seconds=60)
     dist.init_process_group("gloo", f"file://{store}", timeout, count, rank)
     function(rank, *arguments)
+    dist.barrier()  # A rank that leaves would cut off one that is still connecting to a group.
     dist.destroy_process_group()
 
 
