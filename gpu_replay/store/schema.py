@@ -268,8 +268,8 @@ class Flag:
             return np.True_ if value else np.False_
         if type(value) is np.ndarray and value.dtype.kind == "b" and value.shape == lead:
             return value
-        plain = type(value) is torch.Tensor and value.dtype is torch.bool and not value.is_sparse
-        if plain and value.shape == lead and value.device == remote:
+        near = remote is not None and type(value) is torch.Tensor and value.device == remote
+        if near and value.dtype is torch.bool and value.shape == lead and not value.is_sparse:
             return value
         array, _ = as_array(self.key, value)
         if array.shape != lead:
