@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from gpu_replay import Quantize, ReplayBuffer, backends
-from gpu_replay.runtime.device import Device
+from gpu_replay.runtime.device import Device, Fault
 
 from .helpers import filled, numbered
 from .targets import NUMPY
@@ -92,6 +92,12 @@ def test_bookkeeping_takes_at_most_32_bytes_a_row():
     stats = buffer.stats()
     assert stats["bytes"] <= held <= rows + 32 * rows
     assert stats["bookkeeping_bytes"] == pytest.approx(29 * rows, rel=1e-3)
+
+
+def test_no_fault_gets_the_counter_of_a_freed_one():
+    """A kernel that is still queued when its buffer is freed may yet report to it."""
+    device = Device("cpu")
+    assert len({Fault(device, ValueError).counter.data_ptr() for _ in range(600)}) == 600
 
 
 def test_where_triton_fails_a_gpu_gets_the_portable_backend_and_one_warning():

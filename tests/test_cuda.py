@@ -1,6 +1,7 @@
 """What only a GPU can show: real syncs, graphs, streams, and addresses past 4 GiB."""
 
 import contextlib
+import gc
 
 import numpy as np
 import pytest
@@ -154,6 +155,20 @@ def test_a_failure_under_replay_reaches_check(backend):
     assert batch["step"].isnan().all()
     with pytest.raises(NotEnoughData):
         run.buffer.check()
+
+
+def test_a_failure_that_outlives_its_buffer_reaches_no_other(backend):
+    run = Counting(backend, capacity=6)
+    run.buffer.sample(4, 3)
+    for _ in range(3):
+        run.add()
+    torch.cuda._sleep(2_000_000_000)
+    run.buffer.sample(4, 3)
+    del run
+    gc.collect()
+    pinned = [torch.zeros(1, dtype=torch.int32, pin_memory=True) for _ in range(100)]
+    torch.cuda.synchronize()
+    assert not any(pinned)
 
 
 def test_what_a_graph_could_not_replay_is_refused(backend):

@@ -15,7 +15,7 @@ import torch
 from ..errors import NotEnoughData
 from . import dtypes
 from .arrays import Array, Namespace, Numpy, Torch
-from .memory import mapped_zeros
+from .memory import lasting_counter, mapped_zeros
 
 ALIGNMENT = 16
 _REFUSALS = (ValueError, NotEnoughData)
@@ -215,7 +215,7 @@ class Fault:
     def __init__(self, device: Device, error: Callable[[bool], Exception]) -> None:
         self._device, self._error, self._seen = device, error, 0
         with torch.inference_mode(False):
-            counter = torch.zeros(1, dtype=torch.int32, device="cpu", pin_memory=device.cuda)
+            counter = lasting_counter(pinned=device.cuda)
             self.counter = counter if device.readable else counter.to(device.torch)
         self._host: Any = counter.numpy().data
         self._count = device.zeros((1,), torch.int32)

@@ -1,11 +1,13 @@
-"""Host memory: blocks for large batches on the CPU, and storage that a GPU reads in place."""
+"""Host memory: blocks for large batches on the CPU, and what a GPU reads or writes in place."""
 
+import itertools
 import math
 import mmap
 import os
 import threading
 import weakref
 from collections import deque
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +18,8 @@ from . import dtypes
 LARGE = 1 << 19
 """From so many bytes on, the allocator hands out fresh pages."""
 _LINE = 64
+_COUNTERS_A_PAGE = 256
+_counter_numbers = itertools.count()
 
 
 def host_room() -> float:
@@ -86,6 +90,18 @@ class Recycler:
         if tensors[0].dtype is not parts.dtype:
             tensors = [tensor.view(parts.dtype) for tensor in tensors]
         return block.whole, tensors
+
+
+@cache
+def _counter_page(number: int, pinned: bool) -> torch.Tensor:
+    """A counter every 16 bytes, since Triton compiles a kernel anew for another alignment."""
+    return torch.zeros((_COUNTERS_A_PAGE, 4), dtype=torch.int32, device="cpu", pin_memory=pinned)
+
+
+def lasting_counter(pinned: bool) -> torch.Tensor:
+    """One int32 whose memory is never used again: a queued kernel may outlive its owner."""
+    page, slot = divmod(next(_counter_numbers), _COUNTERS_A_PAGE)
+    return _counter_page(page, pinned)[slot, :1]
 
 
 class _Pinned:
