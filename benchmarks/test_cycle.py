@@ -48,6 +48,7 @@ def test_cycle(workload, name, device, enter, benchmark, measure, compare):
 @pytest.mark.parametrize("capacity", [10_000, 1_000_000, 10_000_000, 100_000_000])
 @pytest.mark.parametrize("workload", ["dreamer-state", "tdmpc", "sac", "per"])
 def test_capacity(workload, capacity, device, enter, benchmark, measure):
+    reference.cache_clear()  # The largest capacities need its room.
     small = enter("gpu_replay", workload, 10_000)
     room = small.buffer._device.free() if device == "cuda" else host_room()
     if small.nbytes() / 10_000 * capacity > 0.6 * room:
